@@ -1,0 +1,1 @@
+"""The model: nodes, dependencies, partitioners, task contexts and errors."""

@@ -1,0 +1,119 @@
+"""How a dataset's partitions come from its parents'."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from aiordd.core.batches import Batches, unbatched
+from aiordd.core.node import Node, Partition, new_id
+
+if TYPE_CHECKING:
+    from aiordd.core.partitioner import Partitioner
+    from aiordd.core.task import TaskContext
+
+
+class Dependency:
+    """A link to `parent`."""
+
+    def __init__(self, parent: Node[Any]) -> None:
+        if not isinstance(parent, Node):
+            raise TypeError(f"a parent must be a Node, not {type(parent).__name__}; an RDD's is rdd.node")
+        self.parent = parent
+
+
+class NarrowDependency(Dependency):
+    """Each partition reads a few of the parent's, in the same task. Subclasses say which."""
+
+    # Whether several partitions may read the same partition of the parent.
+    overlaps = True
+
+    def get_parents(self, index: int) -> Sequence[int]:
+        """The indexes of the parent's partitions that partition `index` reads."""
+        raise NotImplementedError(f"{type(self).__name__} must define get_parents")
+
+
+class OneToOneDependency(NarrowDependency):
+    """Each partition reads the parent's partition of the same index."""
+
+    overlaps = False
+
+    def get_parents(self, index: int) -> Sequence[int]:
+        return (index,)
+
+
+class RangeDependency(NarrowDependency):
+    """`length` partitions from `out_start` read the parent's from `in_start`, one each."""
+
+    overlaps = False
+
+    def __init__(self, parent: Node[Any], in_start: int, out_start: int, length: int) -> None:
+        super().__init__(parent)
+        self.in_start = in_start
+        self.out_start = out_start
+        self.length = length
+
+    def get_parents(self, index: int) -> Sequence[int]:
+        offset = index - self.out_start
+        return (self.in_start + offset,) if 0 <= offset < self.length else ()
+
+
+@dataclass(frozen=True)
+class Aggregator:
+    """How the values of a key become one. Without `create_combiner`, the first value is the start."""
+
+    create_combiner: Callable[[Any], Any] | None
+    merge_value: Callable[[Any, Any], Any]
+    merge_combiners: Callable[[Any, Any], Any]
+
+
+class Serializer(Protocol):
+    """Turns a list of pairs into bytes and back; the `pickle` and `marshal` modules are two."""
+
+    def dumps(self, pairs: Any, /) -> bytes: ...
+
+    def loads(self, data: bytes, /) -> Any: ...
+
+
+@dataclass(frozen=True)
+class KeyOrdering:
+    """Sorts each partition of a shuffle by key, or by `key(key)`. The sort is stable."""
+
+    ascending: bool = True
+    key: Callable[[Any], Any] | None = None
+
+
+class ShuffleDependency(Dependency):
+    """Each partition gets the parent's pairs whose keys `partitioner` sends to it."""
+
+    def __init__(
+        self,
+        parent: Node[Any],
+        partitioner: Partitioner,
+        aggregator: Aggregator | None = None,
+        map_side_combine: bool = False,
+        key_ordering: KeyOrdering | None = None,
+        serializer: Serializer | None = None,
+    ) -> None:
+        super().__init__(parent)
+        if map_side_combine and aggregator is None:
+            raise ValueError("map_side_combine needs an aggregator")
+        if serializer is not None and not (hasattr(serializer, "dumps") and hasattr(serializer, "loads")):
+            raise TypeError("a serializer needs dumps(pairs) and loads(data), as the pickle module has")
+        self.id = new_id()
+        self.partitioner = partitioner
+        self.aggregator = aggregator
+        self.map_side_combine = map_side_combine
+        self.key_ordering = key_ordering
+        self.serializer = serializer
+        # The node that writes the map side. The scheduler makes it.
+        self.writer: Node[Any] | None = None
+
+    def batches(self, split: Partition, task: TaskContext) -> Batches[tuple[Any, Any]]:
+        """One partition of the shuffle, combined and ordered as asked, in batches."""
+        return task.own(task.read_shuffle(self, split.index))
+
+    def iterator(self, split: Partition, task: TaskContext) -> AsyncGenerator[tuple[Any, Any], None]:
+        """As `batches`, pair by pair."""
+        return task.own(unbatched(self.batches(split, task)))

@@ -1,0 +1,61 @@
+"""Time slices: how the engine shares an event loop."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+SLICE = 0.001
+
+
+class Pacer:
+    """Gives all of the engine's tasks on one loop a single slice between turns of that loop."""
+
+    def __init__(self) -> None:
+        self._turn = asyncio.Lock()
+        self.deadline = 0.0
+
+    def restart(self) -> None:
+        self.deadline = time.perf_counter() + SLICE
+
+    async def pause(self) -> None:
+        if time.perf_counter() > self.deadline:
+            async with self._turn:
+                # A message needs one turn to be read and another for the task that it wakes.
+                await asyncio.sleep(0)
+                await asyncio.sleep(0)
+            self.restart()
+
+
+class Ticker:
+    """Sets `due` every few milliseconds, for loops too tight to read the clock on each record."""
+
+    __slots__ = ("_busy", "_closed", "_tasks", "due")
+
+    def __init__(self) -> None:
+        self.due = False
+        self._tasks = 0
+        self._closed = False
+        self._busy = threading.Event()
+        threading.Thread(target=self._tick, name="aiordd-ticker", daemon=True).start()
+
+    def _tick(self) -> None:
+        while self._busy.wait() and not self._closed:
+            time.sleep(2 * SLICE)
+            self.due = True
+
+    @contextmanager
+    def ticking(self) -> Iterator[None]:
+        self._tasks += 1
+        self._busy.set()
+        try:
+            yield
+        finally:
+            self._tasks -= 1
+            if not self._tasks and not self._closed:
+                self._busy.clear()
+
+    def close(self) -> None:
+        self._closed = True
+        self._busy.set()

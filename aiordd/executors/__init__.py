@@ -1,0 +1,1 @@
+"""Where tasks run, and how the service talks to them."""

@@ -1,0 +1,1 @@
+"""Input formats, output formats and the committer."""

@@ -1,0 +1,1 @@
+"""Compiles a run of plain steps, and what consumes it, into one loop."""

@@ -1,0 +1,1 @@
+"""Turns lineage into stages and tasks, and runs them."""

@@ -1,0 +1,1 @@
+"""What travels between processes: functions, errors and shared state."""

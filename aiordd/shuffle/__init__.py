@@ -1,0 +1,1 @@
+"""Writing, reading, combining and sorting shuffled records within a memory budget."""

@@ -1,0 +1,1 @@
+"""Blocks, the record codec, memory budgets and file systems."""
