@@ -1,0 +1,45 @@
+"""Saving a dataset as a folder of part files, all or nothing."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from aiordd.core.lifetimes import finish
+from aiordd.core.node import Node
+from aiordd.formats.committer import Committer, unique_name
+from aiordd.formats.output import OutputFormat
+from aiordd.nodes.saving import SaveNode
+from aiordd.storage.addresses import Address
+from aiordd.storage.compression import codec_named, codec_of
+
+if TYPE_CHECKING:
+    from aiordd.scheduler.runner import Runner
+
+
+async def save(
+    runner: Runner,
+    node: Node[Any],
+    address: Address,
+    output_format: OutputFormat[Any],
+    compression: str | None,
+    overwrite: bool,
+) -> None:
+    if not isinstance(output_format, OutputFormat):
+        raise TypeError(f"output_format must be an instance of an OutputFormat, not {output_format!r}")
+    if compression is not None and not output_format.compressible:
+        raise ValueError(
+            f"{type(output_format).__name__} compresses inside its files; leave compression= out"
+        )
+    codec = None
+    if output_format.compressible:
+        codec = codec_of(str(address)) if compression is None else codec_named(compression)
+    # Inputs are listed before the staging folder appears, since it may be among them.
+    await runner.partitions(node)
+    committer = Committer(await address.locate(), unique_name(), overwrite)
+    try:
+        await finish(committer.begin())
+        written = await runner.run(SaveNode(node, address, committer.staging, output_format, codec))
+        await finish(committer.commit(dict(file for files in written for file in files)))
+    except BaseException:
+        await finish(committer.abort())
+        raise

@@ -1,0 +1,347 @@
+"""The methods of a Context that read files."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, TypedDict, TypeVar, Unpack, overload
+
+from aiordd.core.arguments import whole_number
+from aiordd.core.lifetimes import finish
+from aiordd.core.node import Node
+from aiordd.core.skipping import ErrorPolicy, OnError
+from aiordd.formats.binary import BinaryFilesInputFormat, FixedLengthInputFormat, WholeTextInputFormat
+from aiordd.formats.committer import recover
+from aiordd.formats.csv_rows import CsvInputFormat
+from aiordd.formats.input import MAX_RECORD_SIZE, InputFormat
+from aiordd.formats.json_lines import JsonLinesInputFormat
+from aiordd.formats.msgpack_records import MsgpackInputFormat
+from aiordd.formats.parquet_reader import ParquetInputFormat
+from aiordd.formats.pickles import PickleInputFormat
+from aiordd.formats.sequence_reader import SequenceInputFormat
+from aiordd.formats.text import TextInputFormat
+from aiordd.nodes.files import FilesNode
+from aiordd.rdd import RDD
+from aiordd.storage.addresses import Address, PathLike, StorageOptions
+
+T = TypeVar("T")
+
+Paths: TypeAlias = PathLike | Iterable[PathLike]
+
+
+class FileOptions(TypedDict, total=False):
+    """What every file source takes; see `hadoop_file`."""
+
+    storage_options: StorageOptions | None
+    recursive: bool
+    ignore_missing: bool
+    ignore_empty_splits: bool
+
+
+class _TextOptions(FileOptions, total=False):
+    encoding: str
+    errors: str
+    delimiter: str | None
+    max_record_size: int | str
+
+
+class FileSources:
+    default_parallelism: int
+    _storage_options: Mapping[str, Any]
+
+    def from_node(self, node: Node[T]) -> RDD[T]:
+        raise NotImplementedError
+
+    @overload
+    def hadoop_file(
+        self,
+        path: Paths,
+        input_format: InputFormat[T],
+        min_partitions: int | None = None,
+        *,
+        with_path: Literal[False] = False,
+        **options: Unpack[FileOptions],
+    ) -> RDD[T]: ...
+    @overload
+    def hadoop_file(
+        self,
+        path: Paths,
+        input_format: InputFormat[T],
+        min_partitions: int | None = None,
+        *,
+        with_path: bool,
+        **options: Unpack[FileOptions],
+    ) -> RDD[Any]: ...
+    def hadoop_file(
+        self,
+        path: Paths,
+        input_format: InputFormat[T],
+        min_partitions: int | None = None,
+        *,
+        with_path: bool = False,
+        storage_options: StorageOptions | None = None,
+        recursive: bool = False,
+        ignore_missing: bool = False,
+        ignore_empty_splits: bool = True,
+    ) -> RDD[Any]:
+        """Reads files through any InputFormat. The other file sources take these options too.
+
+        `path` is a file, a folder, a glob or a URL, or a list of them. It is listed once, at the first
+        action. `with_path` gives `(path, record)` pairs.
+
+        >>> await ctx.range(2).save_as_text_file("two")
+        >>> await ctx.hadoop_file("two/part-*", aiordd.formats.TextInputFormat()).collect()
+        ['0', '1']
+        """
+        if not isinstance(input_format, InputFormat):
+            raise TypeError(f"input_format must be an instance of an InputFormat, not {input_format!r}")
+        many = isinstance(path, Iterable) and not isinstance(path, str | bytes | os.PathLike)
+        paths: Any = path if many else [path]
+        node: Node[Any] = FilesNode(
+            [Address(each, self._storage_options, storage_options) for each in paths],
+            input_format,
+            None if min_partitions is None else whole_number("min_partitions", min_partitions),
+            self.default_parallelism,
+            recursive=recursive,
+            ignore_missing=ignore_missing,
+            ignore_empty_splits=ignore_empty_splits,
+            with_path=with_path,
+        )
+        return self.from_node(node)
+
+    @overload
+    def text_file(
+        self,
+        path: Paths,
+        min_partitions: int | None = None,
+        *,
+        with_path: Literal[False] = False,
+        **options: Unpack[_TextOptions],
+    ) -> RDD[str]: ...
+    @overload
+    def text_file(
+        self,
+        path: Paths,
+        min_partitions: int | None = None,
+        *,
+        with_path: Literal[True],
+        **options: Unpack[_TextOptions],
+    ) -> RDD[tuple[str, str]]: ...
+    def text_file(
+        self,
+        path: Paths,
+        min_partitions: int | None = None,
+        *,
+        encoding: str = "utf-8",
+        errors: str = "strict",
+        delimiter: str | None = None,
+        max_record_size: int | str = MAX_RECORD_SIZE,
+        with_path: bool = False,
+        **options: Unpack[FileOptions],
+    ) -> RDD[Any]:
+        """The lines of text files, without their ends. Lines end at LF, CR or CRLF, or else at `delimiter`.
+
+        >>> await ctx.parallelize(["to be", "or not"]).save_as_text_file("verse")
+        >>> await ctx.text_file("verse").collect()
+        ['to be', 'or not']
+        """
+        lines = TextInputFormat(encoding, errors, delimiter, max_record_size)
+        return self.hadoop_file(path, lines, min_partitions, with_path=with_path, **options)
+
+    def json_lines(
+        self,
+        path: Paths,
+        min_partitions: int | None = None,
+        *,
+        on_error: OnError = "raise",
+        max_errors: int | None = None,
+        encoding: str = "utf-8",
+        errors: str = "strict",
+        max_record_size: int | str = MAX_RECORD_SIZE,
+        with_path: bool = False,
+        **options: Unpack[FileOptions],
+    ) -> RDD[Any]:
+        """One JSON value from each line that is not blank. An `on_error` callback gets a bad line's text.
+
+        >>> await ctx.parallelize(['{"id": 1}', "", "[2]"]).save_as_text_file("events")
+        >>> await ctx.json_lines("events").collect()
+        [{'id': 1}, [2]]
+        """
+        values = JsonLinesInputFormat(ErrorPolicy(on_error, max_errors), encoding, errors, max_record_size)
+        return self.hadoop_file(path, values, min_partitions, with_path=with_path, **options)
+
+    def csv_file(
+        self,
+        path: Paths,
+        min_partitions: int | None = None,
+        *,
+        header: bool = True,
+        delimiter: str | None = None,
+        skip_rows: int = 0,
+        splittable: bool = True,
+        on_error: OnError = "raise",
+        max_errors: int | None = None,
+        encoding: str = "utf-8",
+        errors: str = "strict",
+        max_record_size: int | str = MAX_RECORD_SIZE,
+        with_path: bool = False,
+        **options: Unpack[FileOptions],
+    ) -> RDD[Any]:
+        """Rows as dicts of strings by each file's header, or as lists with `header=False`.
+
+        The delimiter is a comma, semicolon or tab, as the first row shows. `skip_rows` skips lines
+        above the header. Rows with no content are left out.
+
+        >>> await ctx.parallelize(["id;city", "1;Oslo"], 1).save_as_text_file("cities")
+        >>> await ctx.csv_file("cities").collect()
+        [{'id': '1', 'city': 'Oslo'}]
+        """
+        rows = CsvInputFormat(
+            ErrorPolicy(on_error, max_errors),
+            header=header,
+            delimiter=delimiter,
+            skip_rows=skip_rows,
+            splittable=splittable,
+            encoding=encoding,
+            errors=errors,
+            max_record_size=max_record_size,
+        )
+        return self.hadoop_file(path, rows, min_partitions, with_path=with_path, **options)
+
+    def whole_text_files(
+        self,
+        path: Paths,
+        min_partitions: int | None = None,
+        *,
+        encoding: str = "utf-8",
+        errors: str = "strict",
+        max_record_size: int | str = MAX_RECORD_SIZE,
+        **options: Unpack[FileOptions],
+    ) -> RDD[tuple[str, str]]:
+        """A `(path, text)` pair for each file, empty ones included. Line ends stay as they are.
+
+        >>> await ctx.range(2).coalesce(1).save_as_text_file("notes")
+        >>> await ctx.whole_text_files("notes").values().collect()
+        ['0\\n1\\n']
+        """
+        texts = WholeTextInputFormat(encoding, errors, max_record_size)
+        return self.hadoop_file(path, texts, min_partitions, **options)
+
+    def binary_files(
+        self,
+        path: Paths,
+        min_partitions: int | None = None,
+        *,
+        decompress: bool = False,
+        max_record_size: int | str = MAX_RECORD_SIZE,
+        **options: Unpack[FileOptions],
+    ) -> RDD[tuple[str, bytes]]:
+        """A `(path, bytes)` pair for each file, as stored; with `decompress`, as its extension says.
+
+        >>> await ctx.parallelize(["hi"], 1).save_as_text_file("blobs")
+        >>> await ctx.binary_files("blobs").values().collect()
+        [b'hi\\n']
+        """
+        blobs = BinaryFilesInputFormat(decompress, max_record_size)
+        return self.hadoop_file(path, blobs, min_partitions, **options)
+
+    def binary_records(
+        self,
+        path: Paths,
+        record_length: int,
+        min_partitions: int | None = None,
+        *,
+        max_record_size: int | str = MAX_RECORD_SIZE,
+        with_path: bool = False,
+        **options: Unpack[FileOptions],
+    ) -> RDD[Any]:
+        """Records of `record_length` bytes each. Bytes left over at a file's end are an error.
+
+        >>> await ctx.parallelize(["abc"], 1).save_as_text_file("fixed")
+        >>> await ctx.binary_records("fixed", 2).collect()
+        [b'ab', b'c\\n']
+        """
+        records = FixedLengthInputFormat(record_length, max_record_size)
+        return self.hadoop_file(path, records, min_partitions, with_path=with_path, **options)
+
+    def parquet_file(
+        self,
+        path: Paths,
+        min_partitions: int | None = None,
+        *,
+        columns: Sequence[str] | None = None,
+        with_path: bool = False,
+        **options: Unpack[FileOptions],
+    ) -> RDD[Any]:
+        """Parquet rows as dicts, split between row groups. Only the `columns` asked for are fetched.
+
+        >>> await ctx.parallelize([{"id": 1, "city": "Oslo"}]).save_as_parquet_file("places")
+        >>> await ctx.parquet_file("places", columns=["city"]).collect()
+        [{'city': 'Oslo'}]
+        """
+        return self.hadoop_file(
+            path, ParquetInputFormat(columns), min_partitions, with_path=with_path, **options
+        )
+
+    def msgpack_file(
+        self,
+        path: Paths,
+        min_partitions: int | None = None,
+        *,
+        max_record_size: int | str = MAX_RECORD_SIZE,
+        with_path: bool = False,
+        **options: Unpack[FileOptions],
+    ) -> RDD[Any]:
+        """MessagePack values laid end to end. A file is never split.
+
+        >>> await ctx.parallelize([[1, "a"]]).save_as_msgpack_file("values")
+        >>> await ctx.msgpack_file("values").collect()
+        [[1, 'a']]
+        """
+        values = MsgpackInputFormat(max_record_size)
+        return self.hadoop_file(path, values, min_partitions, with_path=with_path, **options)
+
+    def pickle_file(
+        self,
+        path: Paths,
+        min_partitions: int | None = None,
+        *,
+        max_record_size: int | str = MAX_RECORD_SIZE,
+        with_path: bool = False,
+        **options: Unpack[FileOptions],
+    ) -> RDD[Any]:
+        """Records saved by `save_as_pickle_file`, here or in PySpark. A pickle can run code: trust the files.
+
+        >>> await ctx.parallelize([{1, 2}]).save_as_pickle_file("sets")
+        >>> await ctx.pickle_file("sets").collect()
+        [{1, 2}]
+        """
+        records = PickleInputFormat(max_record_size)
+        return self.hadoop_file(path, records, min_partitions, with_path=with_path, **options)
+
+    def sequence_file(
+        self,
+        path: Paths,
+        min_partitions: int | None = None,
+        *,
+        max_record_size: int | str = MAX_RECORD_SIZE,
+        with_path: bool = False,
+        **options: Unpack[FileOptions],
+    ) -> RDD[tuple[Any, Any]]:
+        """The `(key, value)` pairs of Hadoop SequenceFiles, whose headers name the types and the codec.
+
+        >>> await ctx.parallelize([(1, "one")]).save_as_sequence_file("names")
+        >>> await ctx.sequence_file("names").collect()
+        [(1, 'one')]
+        """
+        pairs = SequenceInputFormat(max_record_size)
+        return self.hadoop_file(path, pairs, min_partitions, with_path=with_path, **options)
+
+    async def recover_output(self, path: PathLike, *, storage_options: StorageOptions | None = None) -> bool:
+        """Finishes the commit of a save that died during it, and says whether there was one.
+
+        Call it only when no save to `path` is running.
+
+        >>> await ctx.range(3).save_as_text_file("whole")
+        >>> await ctx.recover_output("whole")
+        False
+        """
+        return await finish(recover(await Address(path, self._storage_options, storage_options).locate()))

@@ -1,0 +1,180 @@
+"""Rows of comma-, semicolon- or tab-separated text."""
+
+import csv
+import io
+from collections.abc import Sequence
+from contextlib import aclosing
+from itertools import repeat
+from typing import Any
+
+from aiordd.core.arguments import whole_number
+from aiordd.core.batches import Batches
+from aiordd.core.skipping import ErrorPolicy
+from aiordd.core.task import TaskContext
+from aiordd.formats.csv_framing import LONGEST_GUESS, Rows
+from aiordd.formats.csv_header import TITLE_HINT, HeaderError, Layout, fields_up_to, has_content, layout_of
+from aiordd.formats.encoded import SKIP_HINT, EncodedInputFormat
+from aiordd.formats.framing import Lines, framed
+from aiordd.formats.input import FileSplit
+from aiordd.storage.file_errors import FileFormatError, malformed
+from aiordd.storage.filesystems import KB, MB, Blocks, File
+
+_SAMPLE_LINES = 64
+
+
+class CsvInputFormat(EncodedInputFormat[Any]):
+    buffer_size = 32 * KB
+
+    def __init__(
+        self,
+        policy: ErrorPolicy,
+        *,
+        header: bool,
+        delimiter: str | None,
+        skip_rows: int,
+        splittable: bool,
+        encoding: str,
+        errors: str,
+        max_record_size: int | str,
+    ) -> None:
+        super().__init__(encoding, errors, max_record_size)
+        usable = isinstance(delimiter, str) and len(delimiter) == 1 and delimiter.isascii()
+        if delimiter is not None and (not usable or delimiter in '"\r\n'):
+            raise ValueError(
+                f"delimiter must be one ASCII character, not a quote or line break: {delimiter!r}"
+            )
+        if not isinstance(header, bool):
+            raise TypeError(f"header must be True or False, not {header!r}; skip_rows= skips lines above it")
+        self._policy = policy
+        self._header = header
+        self._delimiter = delimiter
+        self._skip_rows = whole_number("skip_rows", skip_rows, minimum=0)
+        self.splittable = splittable
+
+    async def read_batches(self, split: FileSplit, task: TaskContext) -> Batches[Any]:
+        file, limit = split.file, self.max_record_size
+        whole = FileSplit(file, 0, file.size)
+        layout, body = await self._read_header(file)
+        if layout is None:
+            return
+        rows = Rows(layout.delimiter.encode())
+        if split.is_whole_file:
+            start, blocks = body, _without_first(body, self.blocks(whole))
+        else:
+            start = await rows.boundary(file, body, split.start, limit)
+            end = await rows.boundary(file, body, split.end, limit)
+            if start > end:
+                raise _open_quote(file.path, split.start)
+            blocks = file.blocks(start, end, size=self.buffer_size)
+        number = layout.lines + 1 if start == body else None
+        async with aclosing(framed(blocks, start, rows, file.path, limit)) as frames:
+            async for offset, frame in frames:
+                try:
+                    records, lines = self._parse(layout, frame)
+                except (csv.Error, ValueError):
+                    records = await self._row_by_row(layout, file.path, offset, number, rows, frame, task)
+                    lines = len(frame.splitlines())
+                yield records
+                number = number and number + lines
+
+    async def _read_header(self, file: File) -> tuple[Layout | None, int]:
+        """The layout, and the offset of the first row of data."""
+        lines: list[bytes] = []
+        start = wanted = 0
+        # An empty split reads little ahead.
+        blocks = framed(self.blocks(FileSplit(file, 0, 0)), 0, Lines(), file.path, self.max_record_size)
+        async with aclosing(blocks) as frames:
+            async for offset, frame in frames:
+                if offset == 0:
+                    start, frame = self.opening(file.path, frame)
+                lines += frame.splitlines(keepends=True)
+                if len(lines) > wanted:
+                    if (
+                        sum(bool(line.strip(b',; \t"\r\n')) for line in lines[self._skip_rows :])
+                        > _SAMPLE_LINES
+                    ):
+                        break
+                    wanted = 2 * len(lines)
+                if offset > MB and len(lines) > self._skip_rows + 2 and lines[-1].strip(b',; \t"\r\n'):
+                    break  # A few very long rows are sample enough.
+        # Rows that cannot be decoded are reported when they are read, where on_error applies.
+        encoding, errors = self.codec
+        texts = [line.decode(encoding, "replace" if errors == "strict" else errors) for line in lines]
+        try:
+            layout = layout_of(texts, self._skip_rows, self._delimiter, self._header)
+        except HeaderError as error:
+            offset = start + sum(map(len, lines[: error.line]))
+            self.decode(file.path, offset, lines[error.line])
+            raise malformed(file.path, offset, str(error), error.line + 1) from None
+        if layout is None:
+            return None, 0
+        skipped = start + sum(map(len, lines[: self._skip_rows]))
+        header = b"".join(lines[self._skip_rows : layout.lines])
+        self.decode(file.path, skipped, header)
+        return layout, skipped + len(header)
+
+    def _parse(self, layout: Layout, data: bytes) -> tuple[list[Any], int]:
+        """The records of whole rows, and the number of their lines."""
+        reader = csv.reader(
+            io.StringIO(data.decode(*self.codec), newline=""), delimiter=layout.delimiter, strict=True
+        )
+        with fields_up_to(len(data)):
+            rows = list(reader)
+        if not all(map(str.strip, map("".join, rows))):
+            rows = list(filter(has_content, rows))
+        if (columns := layout.columns) is None:
+            return rows, reader.line_num
+        if set(map(len, rows)) != {len(columns)}:
+            _check_widths(rows, len(columns))
+        return list(map(dict, map(zip, repeat(columns), rows))), reader.line_num
+
+    async def _row_by_row(
+        self,
+        layout: Layout,
+        path: str,
+        offset: int,
+        number: int | None,
+        rows: Rows,
+        frame: bytes,
+        task: TaskContext,
+    ) -> list[Any]:
+        records = []
+        for row in rows.split(frame):
+            if rows.is_open(row):  # Never skipped: it may have swallowed any number of rows.
+                raise _open_quote(path, offset, number)
+            try:
+                self.decode(path, offset, row)
+                records += self._parse(layout, row)[0]
+            except (csv.Error, ValueError) as cause:
+                problem = f"this row is malformed: {cause}. {SKIP_HINT}"
+                error = (
+                    cause if isinstance(cause, FileFormatError) else malformed(path, offset, problem, number)
+                )
+                await task.skip(self._policy, row.rstrip(b"\r\n").decode(self.codec[0], "replace"), error)
+            offset += len(row)
+            number = number and number + len(row.splitlines())
+        return records
+
+
+def _check_widths(rows: Sequence[Sequence[str]], width: int) -> None:
+    for row in rows:
+        if len(row) < width or has_content(row[width:]):
+            raise ValueError(
+                f"it has {len(row)} fields, and the header names {width}. {TITLE_HINT} For rows of any "
+                "length, pass header=False"
+            )
+
+
+def _open_quote(path: str, offset: int, line: int | None = None) -> FileFormatError:
+    problem = (
+        "a quoted field here is never closed, or the file is truncated. If the field is in fact longer "
+        f"than {LONGEST_GUESS // MB} MB, pass splittable=False."
+    )
+    return malformed(path, offset, problem, line)
+
+
+async def _without_first(count: int, blocks: Blocks) -> Blocks:
+    async with aclosing(blocks):
+        async for block in blocks:
+            yield block[count:]
+            count = max(count - len(block), 0)

@@ -1,0 +1,96 @@
+"""What the formats of text files share: encodings, byte-order marks and the limit on a record."""
+
+import codecs
+import re
+from contextlib import aclosing
+from typing import TypeVar
+
+from aiordd.core.arguments import byte_size
+from aiordd.formats.framing import Frames, Framing, framed, owned
+from aiordd.formats.input import MAX_RECORD_SIZE, FileInputFormat, FileSplit
+from aiordd.storage.file_errors import FileFormatError, malformed
+from aiordd.storage.filesystems import Blocks, File
+
+T_co = TypeVar("T_co", covariant=True)
+
+SKIP_HINT = 'To go on without such records, pass on_error="skip" and max_errors=.'
+
+# In these, the bytes of a character never appear inside another, so a split may start anywhere.
+_SELF_SYNCHRONISING = ("utf-8", "ascii", "iso8859-", "cp125", "koi8-", "mac-roman")
+# Plain letters in UTF-16 or UTF-32 are also valid UTF-8, so decoding alone would not notice.
+_WIDE_CHARACTERS = re.compile(rb"(?:[^\0]\0{1,3}){2,}[^\0]?|(?:\0{1,3}[^\0]){2,}\0*")
+
+
+class EncodedInputFormat(FileInputFormat[T_co]):
+    """Encodings that cannot be cut are read whole, and recoded to UTF-8 on the way."""
+
+    def __init__(
+        self, encoding: str = "utf-8", errors: str = "strict", max_record_size: int | str = MAX_RECORD_SIZE
+    ) -> None:
+        "".encode(encoding)  # Refuses names that are unknown, or are not of text encodings.
+        codecs.lookup_error(errors)
+        self._encoding = codecs.lookup(encoding).name.removesuffix("-sig")
+        self._errors = errors
+        self._recodes = not self._encoding.startswith(_SELF_SYNCHRONISING)
+        # How to decode frames.
+        self.codec = ("utf-8", "surrogatepass") if self._recodes else (self._encoding, errors)
+        self.max_record_size = byte_size("max_record_size", max_record_size)
+        self.expects_nul = False
+
+    def is_splittable(self, file: File) -> bool:
+        return not self._recodes and super().is_splittable(file)
+
+    def blocks(self, split: FileSplit) -> Blocks:
+        blocks = super().blocks(split)
+        return self._recoded(blocks, split.path) if self._recodes else blocks
+
+    async def _recoded(self, blocks: Blocks, path: str) -> Blocks:
+        decoder = codecs.getincrementaldecoder(self._encoding)(self._errors)
+        fed = 0
+        async with aclosing(blocks):
+            try:
+                async for block in blocks:
+                    fed += len(block)
+                    yield decoder.decode(block).encode(*self.codec)
+                yield decoder.decode(b"", final=True).encode(*self.codec)
+            except UnicodeDecodeError as error:
+                raise self.undecodable(path, fed - len(error.object) + error.start, error.reason) from None
+            except UnicodeError as error:
+                raise self.undecodable(path, 0, str(error)) from None
+
+    async def frames(self, split: FileSplit, framing: Framing) -> Frames:
+        """The records that belong to `split`, in blocks, without a byte-order mark."""
+        frames = framed(self.blocks(split), split.start, framing, split.path, self.max_record_size)
+        if not split.is_whole_file:
+            frames = owned(frames, split.start, split.end, framing)
+        async with aclosing(frames):
+            async for offset, frame in frames:
+                if offset == 0:
+                    offset, frame = self.opening(split.path, frame)
+                if frame:
+                    yield offset, frame
+
+    def opening(self, path: str, head: bytes) -> tuple[int, bytes]:
+        """The start of a file without its byte-order mark, and the offset of what is left."""
+        if (
+            self.codec == ("utf-8", "strict")
+            and not self.expects_nul
+            and _WIDE_CHARACTERS.fullmatch(head[:32])
+        ):
+            raise self.undecodable(path, head.index(0), "it has the zero bytes of UTF-16 or UTF-32")
+        text = head.removeprefix(codecs.BOM_UTF8) if self.codec[0] == "utf-8" else head
+        return len(head) - len(text), text
+
+    def decode(self, path: str, offset: int, data: bytes) -> str:
+        try:
+            return data.decode(*self.codec)
+        except UnicodeDecodeError as error:
+            raise self.undecodable(path, offset + error.start, error.reason) from None
+
+    def undecodable(self, path: str, offset: int, reason: str) -> FileFormatError:
+        return malformed(
+            path,
+            offset,
+            f"this is not {self._encoding} text ({reason}). Pass the file's encoding=, such as "
+            '"cp1252" or "utf-16", or errors="replace".',
+        )

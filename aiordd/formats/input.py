@@ -1,0 +1,120 @@
+"""How files are cut into splits, and how a split becomes records."""
+
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from aiordd.core.batches import Batches, batched, unbatched
+from aiordd.core.pacing import Pacer
+from aiordd.core.task import TaskContext
+from aiordd.storage.compression import codec_of, decompressed
+from aiordd.storage.filesystems import BUFFER_SIZE, Blocks, File, HostedRange, for_each
+
+T_co = TypeVar("T_co", covariant=True)
+
+MAX_RECORD_SIZE = "256MB"
+# A file's last split may be this much larger than the rest, rather than leave a sliver.
+_SLOP = 1.1
+
+
+@dataclass(frozen=True)
+class FileSplit:
+    """`length` stored bytes of `file` from `start`, and the hosts that hold them."""
+
+    file: File
+    start: int
+    length: int
+    hosts: Sequence[str] = ()
+
+    @property
+    def path(self) -> str:
+        return self.file.path
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+    @property
+    def is_whole_file(self) -> bool:
+        return self.length == self.file.size
+
+
+class InputFormat(Generic[T_co]):
+    """A way to read files. Subclasses define `get_splits`, and `read` or `read_batches`.
+
+    Pass one to `ctx.hadoop_file`. Reading runs in a worker, on copies of the format and the split.
+    """
+
+    # Whether a file of no bytes still gives a record.
+    reads_empty_files = False
+
+    async def get_splits(self, files: Sequence[File], min_partitions: int) -> Sequence[Any]:
+        """The pieces to read, in order: FileSplits, or anything that can be pickled. It runs on the loop."""
+        raise NotImplementedError(f"{type(self).__name__} must define get_splits")
+
+    def read(self, split: Any, task: TaskContext) -> AsyncIterator[T_co]:
+        """An async generator of one split's records."""
+        return unbatched(self.read_batches(split, task))
+
+    def read_batches(self, split: Any, task: TaskContext) -> Batches[T_co]:
+        """An async generator of lists of records; faster than `read`, which it replaces."""
+        if type(self).read is InputFormat.read:
+            raise NotImplementedError(f"{type(self).__name__} must define read or read_batches")
+        records = self.read(split, task)
+        if not hasattr(records, "__aiter__"):
+            getattr(records, "close", bool)()
+            raise TypeError(f"{type(self).__name__}.read must be an `async def` that yields records")
+        return batched(records)
+
+
+class FileInputFormat(InputFormat[T_co]):
+    """Cuts files into FileSplits by Hadoop's rule. Subclasses define `read` or `read_batches`.
+
+    A split may begin and end inside a record. Set `splittable` to False to get each file whole.
+    """
+
+    splittable = True
+    min_split_size = 1
+    buffer_size = BUFFER_SIZE
+
+    def is_splittable(self, file: File) -> bool:
+        return self.splittable and file.seekable and codec_of(file.path) is None
+
+    async def get_splits(self, files: Sequence[File], min_partitions: int) -> Sequence[FileSplit]:
+        goal = sum(file.size for file in files) // min_partitions
+        splits, pacer = [], Pacer()
+        hosted = [file for file in files if file.system.knows_hosts]
+        ranges = await for_each(lambda file: file.system.hosted_ranges(file), hosted) if hosted else []
+        ranges_by_path = {file.path: found for file, found in zip(hosted, ranges, strict=True)}
+        for file in files:
+            size = max(self.min_split_size, min(goal, file.block_size))
+            for start, length in _cut(file.size, size) if self.is_splittable(file) else [(0, file.size)]:
+                hosts = _main_hosts(ranges_by_path.get(file.path, ()), start, start + length)
+                splits.append(FileSplit(file, start, length, hosts))
+                await pacer.pause()
+        return splits
+
+    def blocks(self, split: FileSplit) -> Blocks:
+        """The file's bytes from the split's start to the file's end, decompressed by its extension.
+
+        A reader stops once it has finished the last record that belongs to its split.
+        """
+        file = split.file
+        stored = file.blocks(split.start, likely_end=split.end, size=self.buffer_size)
+        return stored if (codec := codec_of(file.path)) is None else decompressed(stored, codec, file.path)
+
+
+def _cut(total: int, size: int) -> Iterator[tuple[int, int]]:
+    start = 0
+    while (total - start) / size > _SLOP:
+        yield start, size
+        start += size
+    yield start, total - start
+
+
+def _main_hosts(ranges: Sequence[HostedRange], start: int, end: int) -> tuple[str, ...]:
+    """The hosts of the block that holds most of a split."""
+    if not ranges:
+        return ()
+    best = max(ranges, key=lambda block: min(block.end, end) - max(block.start, start))
+    return tuple(host for host in best.hosts if host != "localhost")

@@ -1,0 +1,136 @@
+"""One JSON value a line. msgspec does the bulk; whatever it would refuse or alter goes to `json`."""
+
+from collections.abc import Callable, Sequence
+from contextlib import aclosing
+from functools import cache
+from math import isfinite
+from typing import Any
+
+from aiordd.core.batches import Batches
+from aiordd.core.skipping import ErrorPolicy
+from aiordd.core.task import TaskContext
+from aiordd.formats.encoded import SKIP_HINT, EncodedInputFormat
+from aiordd.formats.framing import Lines
+from aiordd.formats.input import MAX_RECORD_SIZE, FileSplit
+from aiordd.formats.output import OutputFormat
+from aiordd.formats.values import levels
+from aiordd.storage.file_errors import FileFormatError, malformed
+
+_JSON_KINDS = frozenset({str, int, float, bool, type(None), list, tuple, dict})
+
+
+@cache
+def json_parser() -> Callable[[str | bytes], Any]:
+    """A faster function with the results and errors of `json.loads`."""
+    import json
+
+    import msgspec
+
+    decode = msgspec.json.Decoder().decode
+
+    def parse(text: str | bytes) -> Any:
+        if type(text) is str or type(text) is bytes:
+            try:
+                return decode(text)
+            except (ValueError, msgspec.DecodeError, RecursionError):
+                pass
+        return json.loads(text)
+
+    return parse
+
+
+class JsonLinesInputFormat(EncodedInputFormat[Any]):
+    def __init__(
+        self,
+        policy: ErrorPolicy,
+        encoding: str = "utf-8",
+        errors: str = "strict",
+        max_record_size: int | str = MAX_RECORD_SIZE,
+    ) -> None:
+        super().__init__(encoding, errors, max_record_size)
+        self._policy = policy
+
+    async def read_batches(self, split: FileSplit, task: TaskContext) -> Batches[Any]:
+        import msgspec
+
+        # Not `decode_lines`, which accepts two values on a line, and one value over two.
+        decode = msgspec.json.Decoder().decode
+        # Only a reader that began at the start knows line numbers.
+        number = 1 if split.start == 0 else None
+        async with aclosing(self.frames(split, Lines())) as frames:
+            async for offset, frame in frames:
+                lines = frame.splitlines() if b"\r" in frame else frame.removesuffix(b"\n").split(b"\n")
+                try:
+                    texts = (
+                        lines if self.codec[0] == "utf-8" else [line.decode(*self.codec) for line in lines]
+                    )
+                    records = list(map(decode, filter(None, texts)))
+                except (ValueError, msgspec.DecodeError, RecursionError):
+                    records = await self._line_by_line(split.path, offset, number, frame, task)
+                yield records
+                number = number and number + len(lines)
+
+    async def _line_by_line(
+        self, path: str, offset: int, number: int | None, frame: bytes, task: TaskContext
+    ) -> list[Any]:
+        records = []
+        for line in frame.splitlines(keepends=True):
+            try:
+                # Joining files leaves their byte-order marks in the middle.
+                if (text := self.decode(path, offset, line).removeprefix("\ufeff")).strip():
+                    records.append(_parse_line(text, path, offset, number))
+            except FileFormatError as error:
+                await task.skip(self._policy, line.rstrip(b"\r\n").decode(self.codec[0], "replace"), error)
+            offset += len(line)
+            number = number and number + 1
+        return records
+
+
+def _parse_line(text: str, path: str, offset: int, number: int | None) -> Any:
+    try:
+        return json_parser()(text.rstrip("\r\n"))
+    except (ValueError, RecursionError) as error:
+        reason = str(error).replace("line 1 column", "column").partition(" (char")[0]
+        hint = SKIP_HINT
+        if text.strip() in ("[", "{"):
+            hint = "If the file is one JSON document, read it with whole_text_files and json.loads."
+        raise malformed(path, offset, f"this line is not a JSON value ({reason}). {hint}", number) from None
+
+
+class JsonLinesOutputFormat(OutputFormat[Any]):
+    extension = ".jsonl"
+
+    def encode(self, records: Sequence[Any]) -> bytes:
+        import msgspec
+
+        try:
+            encoded = msgspec.json.Encoder().encode_lines(records)
+        except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError):
+            return _encode_exactly(records)
+        for level in levels(records):
+            plain = level.kinds <= _JSON_KINDS and level.key_kinds <= {str}
+            if not (plain and isfinite(sum(level.of_kind(float)))):
+                return _encode_exactly(records)
+        return encoded
+
+
+def _encode_exactly(records: Sequence[Any]) -> bytes:
+    import json
+
+    encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_refuse).encode
+    text = "\n".join(map(encode, records)) + "\n"
+    for level in levels(records):
+        for kind in level.key_kinds:
+            if not issubclass(kind, str):
+                raise TypeError(
+                    f"JSON would turn a dict's {kind.__name__} key into a string. Convert the keys in a "
+                    "map first, or use save_as_pickle_file."
+                )
+    # The escape for a lone surrogate is the same in Python and in JSON.
+    return text.encode("utf-8", "backslashreplace")
+
+
+def _refuse(value: object) -> None:
+    raise TypeError(
+        f"JSON cannot hold a {type(value).__name__}. Convert it in a map first, or use save_as_pickle_file."
+    )

@@ -1,0 +1,76 @@
+"""MessagePack values laid end to end. Nothing marks where one begins, so a file is never split."""
+
+from collections.abc import Sequence
+from contextlib import aclosing
+from typing import Any
+
+from aiordd.core.arguments import byte_size
+from aiordd.core.batches import Batches
+from aiordd.core.task import TaskContext
+from aiordd.formats.input import FileInputFormat, FileSplit
+from aiordd.formats.output import OutputFormat
+from aiordd.formats.values import levels
+from aiordd.storage.compression import codec_of
+from aiordd.storage.file_errors import malformed, too_large
+from aiordd.storage.filesystems import KB
+
+# Fed after the last byte. It comes out alone and intact only if the file ended between records.
+_PROBE = "aiordd: the end of the file"
+
+
+class MsgpackInputFormat(FileInputFormat[Any]):
+    splittable = False
+    buffer_size = 32 * KB
+
+    def __init__(self, max_record_size: int | str) -> None:
+        self._limit = byte_size("max_record_size", max_record_size)
+
+    async def read_batches(self, split: FileSplit, task: TaskContext) -> Batches[Any]:
+        import msgpack
+
+        # A list is allocated from its header alone, so a damaged header must not be believed.
+        longest = min(self._limit, (codec_of(split.path) is None and split.length) or self._limit)
+        unpacker = msgpack.Unpacker(
+            strict_map_key=False, timestamp=3, max_buffer_size=0, max_array_len=longest, max_map_len=longest
+        )
+
+        def unpack(data: bytes) -> list[Any]:
+            try:
+                unpacker.feed(data)
+                return list(unpacker)
+            except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
+                problem = f"this is damaged, or is not MessagePack ({str(error) or type(error).__name__})"
+                raise malformed(split.path, unpacker.tell(), problem) from None
+
+        fed = since_record = 0
+        async with aclosing(self.blocks(split)) as blocks:
+            async for block in blocks:
+                # In pieces no larger than the limit, so that a record past it spans one.
+                for start in range(0, len(block), self._limit):
+                    piece = block[start : start + self._limit]
+                    records = unpack(piece)
+                    fed += len(piece)
+                    since_record = 0 if records else since_record + len(piece)
+                    if since_record >= self._limit:
+                        raise too_large(split.path, fed - since_record, self._limit)
+                    yield records
+        if unpack(msgpack.packb(_PROBE)) != [_PROBE]:
+            raise malformed(split.path, fed, "the file is truncated: it ends inside a record")
+
+
+class MsgpackOutputFormat(OutputFormat[Any]):
+    extension = ".msgpack"
+
+    def encode(self, records: Sequence[Any]) -> bytes:
+        import msgpack
+
+        try:
+            encoded = b"".join(map(msgpack.Packer(datetime=True).pack, records))
+            if any(issubclass(kind, tuple) for level in levels(records) for kind in level.key_kinds):
+                raise TypeError("a tuple as a dict's key could not be read back")
+        except (TypeError, ValueError, OverflowError) as error:
+            raise TypeError(
+                f"MessagePack cannot hold a record ({error}). Convert it in a map first, or use "
+                "save_as_pickle_file."
+            ) from None
+        return encoded

@@ -1,0 +1,69 @@
+"""Lines of text."""
+
+import codecs
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing
+from typing import Any
+
+from aiordd.core.batches import Batches
+from aiordd.core.task import TaskContext
+from aiordd.formats.encoded import EncodedInputFormat
+from aiordd.formats.framing import Delimited, Framing, Lines
+from aiordd.formats.input import MAX_RECORD_SIZE, FileSplit
+from aiordd.formats.output import OutputFormat
+
+
+class TextInputFormat(EncodedInputFormat[str]):
+    """Hadoop's line reader: records end at LF, CR or CRLF, or else at `delimiter`."""
+
+    def __init__(
+        self,
+        encoding: str = "utf-8",
+        errors: str = "strict",
+        delimiter: str | None = None,
+        max_record_size: int | str = MAX_RECORD_SIZE,
+    ) -> None:
+        super().__init__(encoding, errors, max_record_size)
+        self._delimiter = delimiter
+        self._framing: Framing = Lines()
+        if delimiter is not None:
+            if not isinstance(delimiter, str) or not delimiter:
+                raise ValueError(f"delimiter must be a string of one or more characters, not {delimiter!r}")
+            self._framing = delimited = Delimited(delimiter.encode(self.codec[0]))
+            self.splittable = self.splittable and not delimited.overlaps_itself
+            self.expects_nul = "\0" in delimiter
+
+    async def read_batches(self, split: FileSplit, task: TaskContext) -> Batches[str]:
+        async with aclosing(self.frames(split, self._framing)) as frames:
+            async for offset, frame in frames:
+                text = self.decode(split.path, offset, frame)
+                if self._delimiter is None and "\r" in text:
+                    text = text.replace("\r\n", "\n").replace("\r", "\n")
+                records = text.split(self._delimiter or "\n")
+                if not records[-1] and len(records) > 1:
+                    records.pop()
+                yield records
+
+
+class TextOutputFormat(OutputFormat[Any]):
+    """A line for each record: the record itself if it is text or bytes, or else its `str`."""
+
+    def __init__(self, encoding: str = "utf-8", errors: str = "strict") -> None:
+        "".encode(encoding)
+        codecs.lookup_error(errors)
+        self._encoding = encoding
+        self._errors = errors
+
+    async def write(self, batches: AsyncIterator[Sequence[Any]]) -> AsyncIterator[bytes]:
+        encoder = codecs.getincrementalencoder(self._encoding)(self._errors)
+        async for batch in batches:
+            try:
+                text = "\n".join(batch)
+            except TypeError:
+                text = "\n".join(map(self._text_of, batch))
+            yield encoder.encode(text + "\n")
+
+    def _text_of(self, record: object) -> str:
+        if isinstance(record, bytes):
+            return record.decode(self._encoding, self._errors)
+        return record if isinstance(record, str) else str(record)

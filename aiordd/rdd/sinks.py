@@ -1,0 +1,187 @@
+"""The methods of an RDD that write files."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from aiordd.rdd.results import Results
+
+from aiordd.actions.checkpoint import checkpoint
+from aiordd.actions.saving import save
+from aiordd.formats.json_lines import JsonLinesOutputFormat
+from aiordd.formats.msgpack_records import MsgpackOutputFormat
+from aiordd.formats.output import OutputFormat
+from aiordd.formats.parquet_writer import ParquetOutputFormat
+from aiordd.formats.pickles import PickleOutputFormat
+from aiordd.formats.sequence_writer import SequenceOutputFormat
+from aiordd.formats.text import TextOutputFormat
+from aiordd.storage.addresses import Address, PathLike, StorageOptions
+
+if TYPE_CHECKING:
+    from aiordd.rdd import RDD
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Sinks(Results[T_co]):
+    async def save_as_hadoop_file(
+        self,
+        path: PathLike,
+        output_format: OutputFormat[T_co],
+        compression: str | None = None,
+        *,
+        overwrite: bool = False,
+        storage_options: StorageOptions | None = None,
+    ) -> None:
+        """Writes a folder with a file for each partition, all or nothing, in any OutputFormat.
+
+        `compression` is gzip, bz2, xz, deflate, zstd or lz4; by default it follows the extension of
+        `path`. `overwrite` replaces only a folder that holds nothing but a job's output.
+
+        >>> class Bytes(aiordd.OutputFormat):
+        ...     def encode(self, records):
+        ...         return bytes(records)
+        >>> await ctx.range(3).save_as_hadoop_file("three-bytes", Bytes())
+        >>> await ctx.binary_records("three-bytes", 1).map(ord).collect()
+        [0, 1, 2]
+        """
+        address = Address(path, self._runner.storage_options, storage_options)
+        await save(self._runner, self.node, address, output_format, compression, overwrite)
+
+    async def save_as_text_file(
+        self,
+        path: PathLike,
+        compression: str | None = None,
+        *,
+        encoding: str = "utf-8",
+        errors: str = "strict",
+        overwrite: bool = False,
+        storage_options: StorageOptions | None = None,
+    ) -> None:
+        """Writes each record's `str` and a line break. A record that holds one reads back as two lines.
+
+        >>> await ctx.range(3).save_as_text_file("numbers", "gzip")
+        >>> await ctx.text_file("numbers").collect()
+        ['0', '1', '2']
+        """
+        await self.save_as_hadoop_file(
+            path,
+            TextOutputFormat(encoding, errors),
+            compression,
+            overwrite=overwrite,
+            storage_options=storage_options,
+        )
+
+    async def save_as_json_lines(
+        self,
+        path: PathLike,
+        compression: str | None = None,
+        *,
+        overwrite: bool = False,
+        storage_options: StorageOptions | None = None,
+    ) -> None:
+        """Writes each record as a line of JSON. Tuples become arrays; what JSON would alter is an error.
+
+        >>> await ctx.parallelize([{"id": 1}]).save_as_json_lines("saved-orders")
+        >>> await ctx.json_lines("saved-orders").collect()
+        [{'id': 1}]
+        """
+        await self.save_as_hadoop_file(
+            path, JsonLinesOutputFormat(), compression, overwrite=overwrite, storage_options=storage_options
+        )
+
+    async def save_as_msgpack_file(
+        self,
+        path: PathLike,
+        compression: str | None = None,
+        *,
+        overwrite: bool = False,
+        storage_options: StorageOptions | None = None,
+    ) -> None:
+        """Writes each record as a MessagePack value. Tuples become arrays.
+
+        >>> await ctx.parallelize([{1: b"x"}]).save_as_msgpack_file("packed")
+        >>> await ctx.msgpack_file("packed").collect()
+        [{1: b'x'}]
+        """
+        await self.save_as_hadoop_file(
+            path, MsgpackOutputFormat(), compression, overwrite=overwrite, storage_options=storage_options
+        )
+
+    async def save_as_parquet_file(
+        self,
+        path: PathLike,
+        compression: str | None = "snappy",
+        *,
+        schema: Any = None,
+        overwrite: bool = False,
+        storage_options: StorageOptions | None = None,
+    ) -> None:
+        """Writes dicts as Parquet rows. Without a `pyarrow.Schema`, each partition infers its own.
+
+        >>> await ctx.parallelize([{"id": 1}]).save_as_parquet_file("table")
+        >>> await ctx.parquet_file("table").collect()
+        [{'id': 1}]
+        """
+        await self.save_as_hadoop_file(
+            path,
+            ParquetOutputFormat(schema, compression),
+            overwrite=overwrite,
+            storage_options=storage_options,
+        )
+
+    async def save_as_pickle_file(
+        self,
+        path: PathLike,
+        batch_size: int = 1024,
+        *,
+        compression: str | None = None,
+        overwrite: bool = False,
+        storage_options: StorageOptions | None = None,
+    ) -> None:
+        """Writes records of any type in PySpark's layout, at most `batch_size` to a pickle.
+
+        >>> await ctx.parallelize([(1, {2})]).save_as_pickle_file("pickled")
+        >>> await ctx.pickle_file("pickled").collect()
+        [(1, {2})]
+        """
+        await self.save_as_hadoop_file(
+            path,
+            PickleOutputFormat(batch_size, compression),
+            overwrite=overwrite,
+            storage_options=storage_options,
+        )
+
+    async def save_as_sequence_file(
+        self,
+        path: PathLike,
+        compression: str | None = None,
+        *,
+        compression_type: Literal["block", "record"] = "block",
+        overwrite: bool = False,
+        storage_options: StorageOptions | None = None,
+    ) -> None:
+        """Writes pairs as Hadoop SequenceFiles. Keys are all str, bytes, int, float, bool or None; so are values.
+
+        >>> await ctx.parallelize([("a", 1)]).save_as_sequence_file("pairs", "deflate")
+        >>> await ctx.sequence_file("pairs").collect()
+        [('a', 1)]
+        """
+        output_format = SequenceOutputFormat(compression, compression_type)
+        await self.save_as_hadoop_file(
+            path, output_format, overwrite=overwrite, storage_options=storage_options
+        )
+
+    async def checkpoint(
+        self, path: PathLike, *, resume: bool = False, storage_options: StorageOptions | None = None
+    ) -> RDD[T_co]:
+        """Saves the records, and returns an RDD that reads them from `path`, with no lineage.
+
+        With `resume`, a whole checkpoint at `path` is read as it is, and a partial one is completed.
+
+        >>> squares = await ctx.range(4).map(lambda n: n * n).checkpoint("squares")
+        >>> await squares.collect()
+        [0, 1, 4, 9]
+        """
+        address = Address(path, self._runner.storage_options, storage_options)
+        return self._wrap(await checkpoint(self._runner, self.node, address, resume))

@@ -1,0 +1,162 @@
+"""The local disk. It does without fsspec, whose import takes longer than a small job."""
+
+import asyncio
+import os
+import stat
+import zlib
+from collections.abc import AsyncIterable, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager, suppress
+from typing import Any, TypeVar
+
+from aiordd.core.lifetimes import finish
+from aiordd.storage.file_errors import changed
+from aiordd.storage.filesystems import KB, MB, Entry, File, FileSystem
+
+T = TypeVar("T")
+
+_SAMPLE = KB
+_FILES_PER_CALL = 256
+
+
+class LocalFileSystem(FileSystem):
+    request_size = MB
+    read_ahead = 0  # The kernel does it.
+
+    def path_of(self, name: str) -> str:
+        return name
+
+    async def entry(self, name: str) -> Entry | None:
+        try:
+            return Entry(name, stat.S_ISDIR((await asyncio.to_thread(os.stat, name)).st_mode))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    async def children(self, folder: str) -> list[Entry]:
+        return await asyncio.to_thread(_children, folder)
+
+    async def describe(self, entries: Sequence[Entry]) -> list[File]:
+        files: list[File] = []
+        for start in range(0, len(entries), _FILES_PER_CALL):
+            files += await asyncio.to_thread(
+                list, map(self._describe, entries[start : start + _FILES_PER_CALL])
+            )
+        return files
+
+    def _describe(self, entry: Entry) -> File:
+        status = os.stat(entry.name)
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError(f"{entry.name} is a pipe, socket or device; copy its data to a file first")
+        with open(entry.name, "rb", buffering=0) as handle:
+            version = (status.st_ino, status.st_mtime_ns, _checksum_of_ends(handle.fileno(), status.st_size))
+        return File(entry.name, status.st_size, self, entry.name, version)
+
+    async def read(self, file: File, start: int, end: int) -> bytes:
+        return await _off_loop(_read, file, start, end)
+
+    async def read_whole(self, files: Sequence[File]) -> list[bytes]:
+        return await _off_loop(lambda: [_read(file, 0, file.size) for file in files])
+
+    async def write(self, name: str, blocks: AsyncIterable[bytes]) -> None:
+        import aiofiles
+
+        stack = AsyncExitStack()
+        try:
+            with _needing(os.path.dirname(name)):
+                handle = await finish(stack.enter_async_context(aiofiles.open(name, "wb")))
+            async for block in blocks:
+                await handle.write(block)
+            await handle.flush()
+            # The commit deletes the old output, so the new must be on the disk by then.
+            await _off_loop(os.fsync, handle.fileno())
+        finally:
+            await finish(stack.aclose())
+
+    async def create(self, name: str, content: bytes) -> None:
+        await asyncio.to_thread(_create, name, content)
+
+    async def make_folder(self, name: str) -> None:
+        await asyncio.to_thread(os.makedirs, name, exist_ok=True)
+
+    async def move(self, source: str, target: str) -> None:
+        await _off_loop(os.replace, source, target)
+
+    async def remove(self, name: str) -> None:
+        await asyncio.to_thread(_remove, name)
+
+    async def remove_if_empty(self, folder: str) -> None:
+        with suppress(OSError):
+            await _off_loop(os.rmdir, folder)
+
+
+async def _off_loop(function: Callable[..., T], *args: Any) -> T:
+    from aiofiles.base import wrap
+
+    result: T = await wrap(function)(*args)
+    return result
+
+
+def _children(folder: str) -> list[Entry]:
+    try:
+        with os.scandir(folder) as found:
+            return sorted(Entry(item.path, item.is_dir()) for item in found if not _leads_back(item, folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _leads_back(item: os.DirEntry[str], folder: str) -> bool:
+    """Whether `item` links to a folder on the way to it, whose files would be read again and again."""
+    if not (item.is_symlink() and item.is_dir()):
+        return False
+    while not os.path.samefile(item, folder):
+        if folder == (folder := os.path.dirname(folder)):
+            return False
+    return True
+
+
+def _checksum_of_ends(descriptor: int, size: int) -> int:
+    """Tells a file that was appended to from one that was rewritten, longer, in place."""
+    length = min(size, _SAMPLE)
+    return zlib.crc32(os.pread(descriptor, length, 0) + os.pread(descriptor, length, size - length))
+
+
+def _read(file: File, start: int, end: int) -> bytes:
+    with _needing(file.name), open(file.name, "rb") as handle:
+        handle.seek(start)
+        data = handle.read(end - start)
+        status = os.fstat(handle.fileno())
+        inode, modified, checksum = file.version
+        if (
+            status.st_ino != inode
+            or status.st_size < file.size
+            or (status.st_size == file.size and status.st_mtime_ns != modified)
+            or len(data) != end - start
+            or _checksum_of_ends(handle.fileno(), file.size) != checksum
+        ):
+            raise changed(file.path)
+    return data
+
+
+@contextmanager
+def _needing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            f"{name} is not there for the task that needs it. Either it has been removed, or the task is "
+            "on another machine: on a cluster, every node must see the path."
+        ) from None
+
+
+def _create(name: str, content: bytes) -> None:
+    with open(name, "xb") as handle:
+        handle.write(content)
+
+
+def _remove(name: str) -> None:
+    import shutil
+
+    with suppress(FileNotFoundError):
+        if stat.S_ISDIR(os.lstat(name).st_mode):
+            shutil.rmtree(name)
+        else:
+            os.remove(name)
