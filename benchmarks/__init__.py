@@ -1,0 +1,1 @@
+"""The benchmark harness: run `python -m benchmarks --help`."""

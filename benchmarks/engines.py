@@ -1,0 +1,59 @@
+"""How each engine starts. All stay on loopback, and each is imported only in its own process."""
+
+import os
+import sys
+from contextlib import asynccontextmanager, nullcontext
+
+from benchmarks.bags import Bags
+from benchmarks.model import Engine
+from benchmarks.spark import SparkContext
+
+
+def start_aiordd(workers, **options):
+    import aiordd
+
+    return aiordd.Context(workers=workers, progress=False, **options)
+
+
+@asynccontextmanager
+async def start_pyspark(workers, memory="512MB"):
+    os.environ |= {"SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable}
+    import pyspark
+
+    settings = {
+        "spark.ui.enabled": "false",
+        "spark.ui.showConsoleProgress": "false",
+        "spark.driver.host": "127.0.0.1",
+        "spark.driver.memory": "2g",
+        "spark.local.dir": os.environ["TMPDIR"],
+        "spark.python.worker.memory": memory.lower().removesuffix("b"),
+        "spark.python.unix.domain.socket.enabled": os.environ.get("UDS", "true"),
+        "spark.scheduler.mode": "FAIR",
+    }
+    configuration = pyspark.SparkConf().setAll(list(settings.items()))
+    with pyspark.SparkContext(f"local[{workers}]", "benchmarks", conf=configuration) as context:
+        yield SparkContext(context)
+
+
+@asynccontextmanager
+async def start_dask(workers):
+    from distributed import Client, LocalCluster
+
+    # The cluster runs its own loop in a thread, as it does for a script.
+    with (
+        LocalCluster(
+            n_workers=workers, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+        ) as cluster,
+        Client(cluster) as client,
+    ):
+        yield Bags(client, workers)
+
+
+def start_nothing(workers):
+    return nullcontext()
+
+
+AIORDD = Engine("aiordd", "rdd", start_aiordd)
+PYSPARK = Engine("pyspark", "rdd", start_pyspark)
+DASK = Engine("dask", "dask", start_dask, blocking=True)
+LOOP = Engine("loop", "loop", start_nothing, blocking=True)

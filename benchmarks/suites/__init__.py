@@ -1,0 +1,19 @@
+"""The suites by name. Each module has a `SUITE`."""
+
+from importlib import import_module
+
+MODULES = {
+    "core": "core",
+    "shapes": "shapes",
+    "latency": "latency",
+    "operations": "operations",
+    "async": "service",
+    "files": "files",
+    "memory": "bounded",
+    "watching": "watching",
+    "ray": "cluster",
+}
+
+
+def load(name):
+    return import_module(f"{__name__}.{MODULES[name]}").SUITE
