@@ -33,7 +33,9 @@ class Bags:
         return self.bag.from_sequence(records, npartitions=partitions or self.workers)
 
     async def result(self, collection):
-        """Compute without blocking the loop, and pass a cancellation on to the cluster."""
+        """Compute without blocking the loop, and pass a cancellation on to the cluster, if there is one."""
+        if self.client is None:
+            return await asyncio.to_thread(collection.compute)
         future = self.client.compute(collection)
         try:
             return await asyncio.to_thread(future.result)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import asynccontextmanager, nullcontext
 
 from benchmarks.bags import Bags
@@ -27,7 +28,7 @@ async def start_pyspark(workers, memory="512MB"):
         "spark.driver.memory": "2g",
         "spark.local.dir": os.environ["TMPDIR"],
         "spark.python.worker.memory": memory.lower().removesuffix("b"),
-        "spark.python.unix.domain.socket.enabled": os.environ.get("UDS", "true"),
+        "spark.python.unix.domain.socket.enabled": "true",
         "spark.scheduler.mode": "FAIR",
     }
     configuration = pyspark.SparkConf().setAll(list(settings.items()))
@@ -36,10 +37,10 @@ async def start_pyspark(workers, memory="512MB"):
 
 
 @asynccontextmanager
-async def start_dask(workers):
+async def start_dask_cluster(workers):
+    """The scheduler that a service would share between requests. Slower than the pool on one machine."""
     from distributed import Client, LocalCluster
 
-    # The cluster runs its own loop in a thread, as it does for a script.
     with (
         LocalCluster(
             n_workers=workers, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
@@ -49,11 +50,26 @@ async def start_dask(workers):
         yield Bags(client, workers)
 
 
+@asynccontextmanager
+async def start_dask_pool(workers):
+    """Bag's default scheduler, on a pool that stays warm between jobs."""
+    import dask.multiprocessing
+
+    os.environ["PYTHONHASHSEED"] = "1"  # Its workers must agree on where a key goes.
+    with (
+        ProcessPoolExecutor(workers, dask.multiprocessing.get_context()) as pool,
+        # By default it hands tasks out six at a time, which leaves cores idle.
+        dask.config.set(scheduler="processes", pool=pool, chunksize=1),
+    ):
+        yield Bags(None, workers)
+
+
 def start_nothing(workers):
     return nullcontext()
 
 
 AIORDD = Engine("aiordd", "rdd", start_aiordd)
 PYSPARK = Engine("pyspark", "rdd", start_pyspark)
-DASK = Engine("dask", "dask", start_dask, blocking=True)
+DASK = Engine("dask", "dask", start_dask_pool, blocking=True)
+DASK_CLUSTER = Engine("dask-cluster", "dask", start_dask_cluster, blocking=True)
 LOOP = Engine("loop", "loop", start_nothing, blocking=True)

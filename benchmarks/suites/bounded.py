@@ -10,7 +10,7 @@ from operator import add
 import psutil
 
 from benchmarks import data
-from benchmarks.engines import AIORDD, DASK, PYSPARK
+from benchmarks.engines import AIORDD, DASK, DASK_CLUSTER, PYSPARK
 from benchmarks.memory import family, resident_mib
 from benchmarks.model import Count, Suite, Workload
 from benchmarks.probe import note
@@ -130,6 +130,7 @@ SUITE = Suite(
     ],
     subject=AIORDD,
     peers=[PYSPARK, DASK],
+    references=[DASK_CLUSTER],
     repeats=1,
     limit=90,
 )

@@ -226,7 +226,7 @@ NARROW = Workload(
 )
 
 SUITE = Suite(
-    "Everyday jobs. Counts are those of the usual size.",
+    "Everyday jobs. Counts are those of the usual size. Dask Bag runs on a warm process pool.",
     [WORD_COUNT, JSON_LOGS, JOIN, SORT, GROUP, DISTINCT, PAGERANK, NARROW],
     subject=AIORDD,
     peers=[PYSPARK, DASK],

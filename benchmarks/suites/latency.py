@@ -3,7 +3,7 @@
 from operator import add
 
 from benchmarks.bags import sum_by_key
-from benchmarks.engines import AIORDD, DASK, PYSPARK
+from benchmarks.engines import AIORDD, DASK, DASK_CLUSTER, PYSPARK
 from benchmarks.model import Count, Suite, Workload
 from benchmarks.probe import timed
 
@@ -47,4 +47,6 @@ FIRST_RESULT = Workload(
     jobs={"rdd": tiny_rdd, "dask": tiny_dask},
 )
 
-SUITE = Suite("Small jobs.", [TINY_JOB, FIRST_RESULT], subject=AIORDD, peers=[PYSPARK, DASK])
+SUITE = Suite(
+    "Small jobs.", [TINY_JOB, FIRST_RESULT], subject=AIORDD, peers=[PYSPARK, DASK], references=[DASK_CLUSTER]
+)

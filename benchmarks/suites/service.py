@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks.engines import AIORDD, DASK, PYSPARK, start_nothing
+from benchmarks.engines import AIORDD, DASK, DASK_CLUSTER, PYSPARK, start_nothing
 from benchmarks.model import Count, Engine, Scratch, Suite, Workload
 from benchmarks.probe import note, timed
 from benchmarks.suites import core
@@ -59,6 +59,7 @@ COLLECT = Workload(
     "collect",
     [Count(1_000_000)],
     about="1M pairs",
+    limit=10,
     answer=lambda pairs: (pairs[0], pairs[-1], fingerprint([pair[1] for pair in pairs])),
     tick=FINE_TICK,
     jobs={
@@ -68,7 +69,13 @@ COLLECT = Workload(
 )
 
 SHUFFLE_LAG = replace(
-    core.JOIN, name="shuffle_lag", about="the loop's p99 lag in a join", compare="lag p99 ms", tick=FINE_TICK
+    core.JOIN,
+    name="shuffle_lag",
+    about="the loop's p99 lag in a join",
+    compare="lag p99 ms",
+    tick=FINE_TICK,
+    repeats=1,
+    without={"dask-cluster": "not run"},
 )
 
 
@@ -180,7 +187,7 @@ CANCEL = Workload(
 )
 
 SUITE = Suite(
-    "Inside a service. PySpark and Dask run in a thread, and are told of a cancellation.",
+    "Inside a service. PySpark and Dask run in a thread. All but Dask's pool are told of a cancellation.",
     [
         async_map("map_overhead", "200,000 ordered calls of sleep(0), 200 at a time", 200_000, 0),
         async_map("map_20ms", "20,000 calls of 20 ms, 200 at a time", 20_000, 0.02),
@@ -190,7 +197,7 @@ SUITE = Suite(
         CANCEL,
     ],
     subject=AIORDD,
-    peers=[PYSPARK, DASK, Engine("streamable", "streamable", start_nothing)],
+    peers=[PYSPARK, DASK, DASK_CLUSTER, Engine("streamable", "streamable", start_nothing)],
     references=[Engine("pool", "pool", start_nothing)],
     repeats=2,
 )
