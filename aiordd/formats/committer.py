@@ -75,8 +75,8 @@ class Committer:
         for entry in entries:
             if entry.is_folder or not _OUTPUT.fullmatch(entry.base):
                 raise FileExistsError(
-                    f"{self._path} holds {entry.base}, which is not a job's output, so overwrite=True will not "
-                    "replace it. Choose another path, or empty the folder yourself."
+                    f"{self._path} holds {entry.base}, which is not a job's output, so overwrite=True "
+                    "will not replace it. Choose another path, or empty the folder yourself."
                 )
         return [entry.base for entry in entries]
 

@@ -17,9 +17,11 @@ LONGEST_GUESS = 4 * MB
 class Rows:
     """The Framing of rows, with quotes as Python's `csv` module reads them."""
 
-    def __init__(self, delimiter: bytes) -> None:
+    def __init__(self, delimiter: bytes, spaced: bool) -> None:
         ordinary = rb"[^\r\n" + re.escape(delimiter) + rb"]"
-        row = rb'(?:[^"\r\n]++|(?<!%b)"[^"]*+(?:""[^"]*+)*+"|(?<=%b)"++)*+' % (ordinary, ordinary)
+        opening = rb' *+"' if spaced else rb'"'
+        field = rb'(?:%b[^"]*+(?:""[^"]*+)*+"|(?!%b))%b*+' % (opening, opening, ordinary)
+        row = rb"%b(?:%b%b)*+" % (field, re.escape(delimiter), field)
         self._row = re.compile(row + rb"(?:\r\n?|\n)")
         self._last_row = re.compile(row)
         self._rows = re.compile(rb"(?:%b)*+" % self._row.pattern)
@@ -58,7 +60,7 @@ class Rows:
         return not (self._row.fullmatch(row) or self._last_row.fullmatch(row))
 
     async def boundary(self, file: File, body: int, position: int, limit: int) -> int:
-        """The end of the row that holds `position`, where rows begin at `body`."""
+        """The end of the row that holds `position`, where rows begin at `body`. Not for spaced rows."""
         if position <= body or position >= file.size:
             return max(position, body)
         anchor = await self._unquoted_point(file, body, position)

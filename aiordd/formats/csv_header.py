@@ -23,6 +23,8 @@ class Layout(NamedTuple):
     columns: list[str] | None
     # How many lines come before the first row of data.
     lines: int
+    # Whether a space follows each delimiter, and is no part of the field.
+    spaced: bool
 
 
 class HeaderError(ValueError):
@@ -63,9 +65,11 @@ def layout_of(lines: Sequence[str], skip_rows: int, delimiter: str | None, heade
         with fields_up_to(sum(map(len, lines))):
             delimiter = delimiter or _delimiter_of(lines[first:])
             if not header:
-                return Layout(delimiter, None, first)
-            reader = csv.reader(lines[first:], delimiter=delimiter, strict=True)
-            return Layout(delimiter, _columns(next(reader)), first + reader.line_num)
+                return Layout(delimiter, None, first, False)
+            later_cells = next(csv.reader(lines[first:], delimiter=delimiter))[1:]
+            spaced = bool(later_cells) and all(cell.startswith(" ") for cell in later_cells)
+            reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=spaced, strict=True)
+            return Layout(delimiter, _columns(next(reader)), first + reader.line_num, spaced)
     except csv.Error as error:
         raise HeaderError(f"the header is malformed ({error}). {TITLE_HINT}", first) from None
     except HeaderError as error:

@@ -2,9 +2,7 @@
 
 import csv
 import io
-from collections.abc import Sequence
 from contextlib import aclosing
-from itertools import repeat
 from typing import Any
 
 from aiordd.core.arguments import whole_number
@@ -13,6 +11,7 @@ from aiordd.core.skipping import ErrorPolicy
 from aiordd.core.task import TaskContext
 from aiordd.formats.csv_framing import LONGEST_GUESS, Rows
 from aiordd.formats.csv_header import TITLE_HINT, HeaderError, Layout, fields_up_to, has_content, layout_of
+from aiordd.formats.dicts import as_dicts
 from aiordd.formats.encoded import SKIP_HINT, EncodedInputFormat
 from aiordd.formats.framing import Lines, framed
 from aiordd.formats.input import FileSplit
@@ -57,8 +56,10 @@ class CsvInputFormat(EncodedInputFormat[Any]):
         layout, body = await self._read_header(file)
         if layout is None:
             return
-        rows = Rows(layout.delimiter.encode())
-        if split.is_whole_file:
+        rows = Rows(layout.delimiter.encode(), layout.spaced)
+        if split.is_whole_file or layout.spaced:
+            if split.start > 0:  # The first split reads all of a file that turns out not to be splittable.
+                return
             start, blocks = body, _without_first(body, self.blocks(whole))
         else:
             start = await rows.boundary(file, body, split.start, limit)
@@ -115,9 +116,8 @@ class CsvInputFormat(EncodedInputFormat[Any]):
 
     def _parse(self, layout: Layout, data: bytes) -> tuple[list[Any], int]:
         """The records of whole rows, and the number of their lines."""
-        reader = csv.reader(
-            io.StringIO(data.decode(*self.codec), newline=""), delimiter=layout.delimiter, strict=True
-        )
+        lines = io.StringIO(data.decode(*self.codec), newline="")
+        reader = csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=layout.spaced, strict=True)
         with fields_up_to(len(data)):
             rows = list(reader)
         if not all(map(str.strip, map("".join, rows))):
@@ -125,8 +125,8 @@ class CsvInputFormat(EncodedInputFormat[Any]):
         if (columns := layout.columns) is None:
             return rows, reader.line_num
         if set(map(len, rows)) != {len(columns)}:
-            _check_widths(rows, len(columns))
-        return list(map(dict, map(zip, repeat(columns), rows))), reader.line_num
+            rows = [_without_padding(row, len(columns)) for row in rows]
+        return as_dicts(columns, rows), reader.line_num
 
     async def _row_by_row(
         self,
@@ -156,13 +156,13 @@ class CsvInputFormat(EncodedInputFormat[Any]):
         return records
 
 
-def _check_widths(rows: Sequence[Sequence[str]], width: int) -> None:
-    for row in rows:
-        if len(row) < width or has_content(row[width:]):
-            raise ValueError(
-                f"it has {len(row)} fields, and the header names {width}. {TITLE_HINT} For rows of any "
-                "length, pass header=False"
-            )
+def _without_padding(row: list[str], width: int) -> list[str]:
+    if len(row) < width or has_content(row[width:]):
+        raise ValueError(
+            f"it has {len(row)} fields, and the header names {width}. {TITLE_HINT} For rows of any "
+            "length, pass header=False"
+        )
+    return row[:width]
 
 
 def _open_quote(path: str, offset: int, line: int | None = None) -> FileFormatError:

@@ -61,7 +61,7 @@ class JsonLinesInputFormat(EncodedInputFormat[Any]):
             async for offset, frame in frames:
                 lines = frame.splitlines() if b"\r" in frame else frame.removesuffix(b"\n").split(b"\n")
                 try:
-                    texts = (
+                    texts: Sequence[str | bytes] = (
                         lines if self.codec[0] == "utf-8" else [line.decode(*self.codec) for line in lines]
                     )
                     records = list(map(decode, filter(None, texts)))

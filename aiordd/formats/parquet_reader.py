@@ -4,11 +4,11 @@ import asyncio
 import io
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import repeat
 from typing import Any
 
 from aiordd.core.batches import Batches
 from aiordd.core.task import TaskContext
+from aiordd.formats.dicts import as_dicts
 from aiordd.formats.input import FileInputFormat, FileSplit
 from aiordd.storage.compression import optional_module
 from aiordd.storage.file_errors import malformed
@@ -30,6 +30,9 @@ class _Fetched(io.RawIOBase):
         self._size = size
         self.ranges = ranges
         self._position = 0
+
+    def readable(self) -> bool:
+        return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
         self._position = offset + (0, self._position, self._size)[whence]
@@ -100,7 +103,7 @@ def _rows(batch: Any) -> list[dict[str, Any]]:
     if not batch.num_columns:
         return [{} for _ in range(batch.num_rows)]
     columns = [column.to_pylist() for column in batch.columns]
-    return list(map(dict, map(zip, repeat(batch.schema.names), zip(*columns, strict=True))))
+    return as_dicts(batch.schema.names, zip(*columns, strict=True))
 
 
 async def _footer(file: File) -> tuple[int, bytes]:

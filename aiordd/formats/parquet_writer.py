@@ -18,6 +18,9 @@ class _Outbox(io.RawIOBase):
     def __init__(self) -> None:
         self._pieces: list[bytes] = []
 
+    def writable(self) -> bool:
+        return True
+
     def write(self, data: Any) -> int:
         self._pieces.append(bytes(data))
         return len(data)
@@ -47,7 +50,7 @@ class ParquetOutputFormat(OutputFormat[Any]):
         try:
             async for tables in self._row_groups(arrow, batches):
                 try:
-                    known = [writer.schema.empty_table()] if writer else []
+                    known: list[Any] = [writer.schema.empty_table()] if writer else []
                     table = arrow.concat_tables(known + tables, promote_options="permissive")
                     if any(f.type == arrow.string() != table[f.name].type for t in tables for f in t.schema):
                         raise arrow.ArrowInvalid("a column holds both str and bytes")
@@ -100,7 +103,7 @@ class ParquetOutputFormat(OutputFormat[Any]):
 
 
 def _would_alter(types: Any, values: Sequence[Any], target: Any) -> bool:
-    """pyarrow cuts 1.5 to fit an integer and a datetime to fit a date, and drops a struct's unknown fields."""
+    """pyarrow cuts 1.5 to fit an integer and a datetime to fit a date, and drops unknown fields."""
     kinds = set(map(type, values))
     if types.is_struct(target):
         dicts = [value for value in values if isinstance(value, dict)]

@@ -139,7 +139,7 @@ def writable_for(values: Sequence[Any], so_far: Writable | None) -> Writable:
         if found is None or found is not (so_far := so_far or found):
             beside = f" beside a {so_far.name}" if found and so_far else ""
             raise TypeError(
-                f"a SequenceFile cannot hold a {kind.__name__}{beside}. Its keys must be of one type, and its "
-                "values too: str, bytes, int, float, bool or None. For others, use save_as_pickle_file."
+                f"a SequenceFile cannot hold a {kind.__name__}{beside}. Its keys must be of one type, "
+                "and its values too: str, bytes, int, float, bool or None. For others, use save_as_pickle_file."
             )
     return so_far or NULL

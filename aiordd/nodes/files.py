@@ -61,7 +61,7 @@ class SplitsNode(Node[T]):
                 try:
                     async for batch in batches:
                         task.metrics.records_read += len(batch)
-                        yield list(zip(repeat(piece.path), batch)) if self.with_path else batch  # type: ignore[misc]
+                        yield list(zip(repeat(piece.path), batch)) if self.with_path else batch  # type: ignore[arg-type]
                 finally:
                     await close_quietly(batches)
                 if isinstance(piece, FileSplit):
@@ -93,6 +93,8 @@ class FilesNode(SplitsNode[T]):
         files = [file for found in await for_each(self._list, self._addresses) for file in found]
         wanted = self._min_partitions or _default_partitions(sum(f.size for f in files), self._parallelism)
         splits = await self.input_format.get_splits(files, wanted)
+        if self.with_path and not all(hasattr(split, "path") for split in splits):
+            raise TypeError("with_path=True needs splits that have a path, as FileSplits do")
         if self._drops_empty:
             splits = [s for s in splits if not isinstance(s, FileSplit) or s.length or not s.file.seekable]
         few = max(wanted, 4 * self._parallelism)

@@ -161,7 +161,7 @@ class Sinks(Results[T_co]):
         overwrite: bool = False,
         storage_options: StorageOptions | None = None,
     ) -> None:
-        """Writes pairs as Hadoop SequenceFiles. Keys are all str, bytes, int, float, bool or None; so are values.
+        """Writes pairs as Hadoop SequenceFiles. Keys are of one scalar type, and so are values.
 
         >>> await ctx.parallelize([("a", 1)]).save_as_sequence_file("pairs", "deflate")
         >>> await ctx.sequence_file("pairs").collect()

@@ -88,10 +88,10 @@ CODECS = (
     ),
     Codec(
         "xz",
-        (".xz", ".lzma"),
+        (".xz",),
         None,
         lambda: importlib.import_module("lzma").LZMACompressor(),
-        lambda: importlib.import_module("lzma").LZMADecompressor(),
+        lambda: importlib.import_module("lzma").LZMADecompressor(importlib.import_module("lzma").FORMAT_XZ),
     ),
     Codec(
         "zstd",

@@ -53,7 +53,7 @@ class _Listing:
 
     async def _gather(self, entries: Sequence[Entry], files: dict[str, Entry]) -> list[str]:
         """Adds the files among `entries` to `files`, and returns the folders."""
-        folders = {}
+        folders: dict[str, None] = {}
         for entry in entries:
             if entry.is_folder:
                 folders[entry.name] = None

@@ -115,14 +115,17 @@ def _leads_back(item: os.DirEntry[str], folder: str) -> bool:
 
 def _checksum_of_ends(descriptor: int, size: int) -> int:
     """Tells a file that was appended to from one that was rewritten, longer, in place."""
-    length = min(size, _SAMPLE)
-    return zlib.crc32(os.pread(descriptor, length, 0) + os.pread(descriptor, length, size - length))
+    tail = os.pread(descriptor, _SAMPLE, size - _SAMPLE) if size > _SAMPLE else b""
+    return zlib.crc32(os.pread(descriptor, min(size, _SAMPLE), 0) + tail)
 
 
 def _read(file: File, start: int, end: int) -> bytes:
-    with _needing(file.name), open(file.name, "rb") as handle:
-        handle.seek(start)
-        data = handle.read(end - start)
+    with _needing(file.name), open(file.name, "rb", buffering=0) as handle:
+        data = b""
+        while len(data) < end - start and (
+            more := os.pread(handle.fileno(), end - start - len(data), start + len(data))
+        ):
+            data += more
         status = os.fstat(handle.fileno())
         inode, modified, checksum = file.version
         if (

@@ -132,7 +132,9 @@ class RemoteFileSystem(FileSystem):
     async def describe(self, entries: Sequence[Entry]) -> list[File]:
         files, pacer = [], Pacer()
         for name, _, details in entries:
-            version = next(((key, details[key]) for key in _VERSION_KEYS if details.get(key)), None)
+            version = next(
+                ((key, _comparable(details[key])) for key in _VERSION_KEYS if details.get(key)), None
+            )
             block_size = details.get("blockSize") or BLOCK_SIZE
             files.append(File(self.path_of(name), details["size"], self, name, version, True, block_size))
             await pacer.pause()
@@ -151,8 +153,8 @@ class RemoteFileSystem(FileSystem):
 
     async def _check_unchanged(self, file: File) -> None:
         details = await self._call("info", file.name)
-        key, listed = file.version or ("", None)
-        if details["size"] < file.size or details.get(key, listed) != listed:
+        key, listed = file.version or ("", "")
+        if details["size"] < file.size or _comparable(details.get(key, listed)) != listed:
             raise changed(file.path)
 
     async def hosted_ranges(self, file: File) -> Sequence[HostedRange]:
@@ -216,6 +218,11 @@ class RemoteFileSystem(FileSystem):
         if not (await self._connected()).async_impl and not await self.children(folder):
             with suppress(OSError):
                 await self._call("rm_file" if self._is_hdfs else "rmdir", folder)
+
+
+def _comparable(version: Any) -> str:
+    """Some file systems spell a version one way in a listing, and another when asked about one file."""
+    return str(version.timestamp() if hasattr(version, "timestamp") else version).strip('"')
 
 
 def _abandon(handle: Any) -> None:

@@ -1,0 +1,133 @@
+import os
+
+import pytest
+
+from aiordd.formats import FileChangedError, UnfinishedOutputError
+
+
+@pytest.fixture
+def tree(write, tmp_path):
+    """Each file holds its own name."""
+    names = [
+        "a.txt",
+        "b.txt",
+        "c.log",
+        "x[1].txt",
+        "x1.txt",
+        "a,b.txt",
+        "a b.txt",
+        "{a,b}.md",
+        "d/e.txt",
+        "d/f/g.txt",
+    ]
+    for name in [*names, "_SUCCESS", ".a.txt.crc", "_hidden/h.txt", "[y]/i.txt"]:
+        write(name, name)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("x[1].txt", ["x[1].txt"]),
+        ("a,b.txt", ["a,b.txt"]),
+        ("a b.txt", ["a b.txt"]),
+        ("{a,b}.md", ["{a,b}.md"]),
+        ("x[0-9].txt", ["x1.txt"]),
+        ("?.txt", ["a.txt", "b.txt"]),
+        ("{a,c}.{txt,log}", ["a.txt", "c.log"]),
+        ("{a,?}.txt", ["a.txt", "b.txt"]),
+        ("{a,{b,d/e}}.txt", ["a.txt", "b.txt", "d/e.txt"]),
+        ("*/*.txt", ["[y]/i.txt", "d/e.txt"]),
+        ("[y]/*.txt", ["[y]/i.txt"]),
+        ("d/**/*.txt", ["d/e.txt", "d/f/g.txt"]),
+        ("d/**", ["d/e.txt", "d/f/g.txt"]),
+        ("d/f/", ["d/f/g.txt"]),
+        ("_SUCCESS", ["_SUCCESS"]),
+        ("_h*", ["_hidden/h.txt"]),
+    ],
+)
+async def test_names_and_patterns(local, tree, pattern, expected):
+    assert await local.text_file(f"{tree}/{pattern}").collect() == expected
+
+
+async def test_a_folder_is_read_without_its_hidden_files(ctx, write, tmp_path):
+    for name in ("part-0", "_SUCCESS", ".part-0.crc"):
+        write(name, name)
+    assert await ctx.text_file(tmp_path, with_path=True).collect() == [(str(tmp_path / "part-0"), "part-0")]
+
+
+async def test_lists_keep_their_order_and_relative_paths_their_folder(ctx, tree, monkeypatch):
+    monkeypatch.chdir(tree)
+    rdd = ctx.text_file(["b.txt", tree / "a.txt", f"file://{tree}/c.log"])
+    monkeypatch.chdir("d")
+    assert await rdd.collect() == ["b.txt", "a.txt", "c.log"]
+
+
+async def test_subfolders_are_read_or_refused_but_never_skipped(local, tree):
+    with pytest.raises(IsADirectoryError, match="recursive=True"):
+        await local.text_file(tree / "d").collect()
+    (tree / "d/f/loop").symlink_to(tree / "d")
+    assert await local.text_file(tree / "d", recursive=True).collect() == ["d/e.txt", "d/f/g.txt"]
+
+
+@pytest.mark.parametrize("name", ["absent.txt", "*.absent", "absent/*"])
+async def test_a_missing_path(ctx, tree, name, caplog):
+    with pytest.raises(FileNotFoundError, match=r"absent.*ignore_missing"):
+        await ctx.text_file([tree / "a.txt", tree / name]).collect()
+    assert await ctx.text_file(tree / name, ignore_missing=True).get_num_partitions() == 0
+    assert name in caplog.text
+
+
+async def test_a_pipe_is_refused_rather_than_read_as_empty(local, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(OSError, match="pipe, socket or device"):
+        await local.text_file(tmp_path / "pipe").count()
+
+
+async def test_empty_files(local, write):
+    path = write("empty", "")
+    assert await local.text_file(path).get_num_partitions() == 0
+    assert await local.text_file(path, ignore_empty_splits=False).glom().collect() == [[]]
+    assert await local.whole_text_files(path).collect() == [(str(path), "")]
+
+
+async def test_many_small_files_are_packed_in_order(ctx, write, tmp_path):
+    paths = [str(write(f"{n:04}", f"{n}\n")) for n in range(1000)]
+    rdd = ctx.text_file(tmp_path, with_path=True)
+    assert 2 <= await rdd.get_num_partitions() <= 10
+    assert await rdd.collect() == [(path, str(n)) for n, path in enumerate(paths)]
+
+
+async def test_an_appended_file_is_read_to_its_listed_size(ctx, write):
+    path = write("log", "a\nb\n")
+    rdd = ctx.text_file(path)
+    await rdd.count()
+    with path.open("a") as file:
+        file.write("c\n")
+    assert await rdd.collect() == ["a", "b"]
+
+
+@pytest.mark.parametrize("content", ["a\n", "x\ny\n", "x\ny\nz\n"])
+async def test_a_rewritten_file_is_an_error(ctx, write, content):
+    rdd = ctx.text_file(write("log", "a\nb\n"))
+    await rdd.count()
+    write("log", content)
+    with pytest.raises(FileChangedError, match="log was replaced"):
+        await rdd.collect()
+
+
+async def test_a_file_that_a_task_cannot_see(ctx, write):
+    path = write("log", "a\n")
+    rdd = ctx.text_file(path)
+    await rdd.get_num_partitions()
+    path.unlink()
+    with pytest.raises(FileNotFoundError, match="every node must see the path"):
+        await rdd.count()
+
+
+@pytest.mark.parametrize("pattern", ["out", "out/part-*", "o*"])
+async def test_unfinished_output_is_not_read_as_whole(local, write, tmp_path, pattern):
+    write("out/part-00000", "a")
+    write("out/_temporary/0/part-00001", "b")
+    with pytest.raises(UnfinishedOutputError, match="not whole"):
+        await local.text_file(tmp_path / pattern).collect()

@@ -1,0 +1,140 @@
+import bz2
+import gzip
+import lzma
+import random
+import re
+import zlib
+
+import lz4.frame
+import pytest
+import zstandard
+
+import aiordd
+from aiordd.formats import FileFormatError, TextInputFormat
+
+
+async def at_every_size(context, path, buffer_sizes=(1, 2, 3, 64), **options):
+    """The records, which must be the same however the file is cut."""
+    size = path.stat().st_size
+    rdds = []
+    for split_size in range(1, size + 1):
+        for buffer_size in buffer_sizes:
+            lines = TextInputFormat(**options)
+            lines.min_split_size, lines.buffer_size = split_size, buffer_size
+            rdds.append(context.hadoop_file(path, lines, size))
+    first, *others = [await rdd.collect() for rdd in rdds]
+    assert all(other == first for other in others)
+    return first
+
+
+@pytest.mark.parametrize(
+    ("content", "delimiter", "expected"),
+    [
+        (b"p\r\nq\r\nr\r\n", None, ["p", "q", "r"]),
+        (b"p\rq\n\r\n\rr", None, ["p", "q", "", "", "r"]),
+        (b"\n", None, [""]),
+        (b"\xef\xbb\xbf", None, []),
+        (b"\xef\xbb\xbf\na", None, ["", "a"]),
+        ("\ufeffa\u2028b\x0cc\né".encode(), None, ["a\u2028b\x0cc", "é"]),
+        (b"1<<<>2", "<<>", ["1<", "2"]),
+        (b"a;;;b;;;;;c", ";;", ["a", ";b", "", ";c"]),
+        (b"a\0b\0c\0", "\0", ["a", "b", "c"]),
+    ],
+)
+async def test_known_lines_at_every_split_and_buffer_size(local, write, content, delimiter, expected):
+    assert await at_every_size(local, write("a", content), delimiter=delimiter) == expected
+
+
+@pytest.mark.parametrize("seed", range(20))
+async def test_every_split_size_gives_the_same_lines(local, write, seed):
+    rng = random.Random(seed)
+    delimiter = rng.choice([None, None, None, "é", "ab", "aba", "\n\n", "\r\n"])
+    text = "".join(rng.choices(["a", "b", "é", "\n", "\r", "\r\n", delimiter or "\n"], k=14))
+    expected = text.split(delimiter) if delimiter else re.split("\r\n|\r|\n", text)
+    found = await at_every_size(local, write("a", text), (rng.randint(1, 9),), delimiter=delimiter)
+    assert found == (expected if expected[-1] else expected[:-1])
+
+
+async def test_splits_follow_hadoop(ctx, write):
+    rdd = ctx.text_file(write("a", "x\n" * 50), 3).map(lambda _: aiordd.TaskContext.get().input_file[1:])
+    assert sorted(set(await rdd.collect())) == [(0, 33), (33, 33), (66, 34)]
+
+
+async def test_large_input_uses_every_worker_and_small_input_one(ctx, write):
+    lines = [f"line {n}" for n in range(200_000)]
+    large = ctx.text_file(write("large", "\n".join(lines)))
+    assert await large.get_num_partitions() == ctx.default_parallelism
+    assert await large.collect() == lines
+    assert await ctx.text_file(write("small", "a\nb\n")).get_num_partitions() == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32", "utf-8-sig", "cp1252", "gb18030"])
+async def test_encodings(local, write, encoding):
+    lines = ["café", "", "à la"] + (["\u0a0d\u010a"] if encoding != "cp1252" else [])
+    assert (
+        await at_every_size(local, write("a", "\r\n".join(lines).encode(encoding)), (3,), encoding=encoding)
+        == lines
+    )
+
+
+@pytest.mark.parametrize(
+    ("encoding", "offset"), [("latin-1", 6), ("utf-16", 0), ("utf-16-le", 1), ("utf-16-be", 0)]
+)
+async def test_wrong_encoding_names_file_offset_and_option(ctx, write, encoding, offset):
+    path = write("words.txt", "ab\ncafé\n".encode(encoding))
+    with pytest.raises(FileFormatError, match=rf"words\.txt, byte {offset}: .*encoding="):
+        await ctx.text_file(path).collect()
+
+
+async def test_errors_replace(local, write):
+    assert await local.text_file(write("a", b"caf\xe9\n"), errors="replace").collect() == ["caf\ufffd"]
+
+
+COMPRESSORS = {
+    "gz": gzip.compress,
+    "GZ": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "deflate": zlib.compress,
+    "zst": zstandard.compress,
+    "lz4": lz4.frame.compress,
+}
+
+
+@pytest.mark.parametrize("extension", COMPRESSORS)
+async def test_compressed_members_empty_truncated_and_damaged(local, write, extension):
+    compress = COMPRESSORS[extension]
+    data = compress(b"a\n" * 100_000) + compress(b"") + compress(b"b\n")
+    whole = local.text_file(write(f"a.{extension}", data), 4)
+    assert await whole.get_num_partitions() == 1
+    assert await whole.collect() == ["a"] * 100_000 + ["b"]
+    assert await local.text_file(write(f"empty.{extension}", b"")).collect() == []
+    for name, content in {"cut": data[:-3], "plain": b"this is plain text\n", "zeros": bytes(40)}.items():
+        with pytest.raises(FileFormatError, match=rf"{name}\.{extension}, byte \d+: "):
+            await local.text_file(write(f"{name}.{extension}", content)).count()
+
+
+@pytest.mark.parametrize("name", ["a", "a.gz"])
+@pytest.mark.parametrize("length", [101, 500_000])
+async def test_a_record_past_the_limit_is_refused(local, write, name, length):
+    content = b"y" * 100 + b"\n" + b"x" * length + b"\nz"
+    path = write(name, gzip.compress(content) if name.endswith("gz") else content)
+    with pytest.raises(FileFormatError, match=r"byte 101: .*max_record_size="):
+        await local.text_file(path, 1, max_record_size=100).count()
+    assert await local.text_file(path, max_record_size=length).count() == 3
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"encoding": "klingon"},
+        {"encoding": "hex"},
+        {"errors": "shrug"},
+        {"delimiter": ""},
+        {"min_partitions": 0},
+        {"x": 1},
+    ],
+)
+async def test_bad_arguments_fail_where_they_are_written(local, options):
+    with pytest.raises((LookupError, ValueError, TypeError)):
+        local.text_file("a", **options)
