@@ -54,8 +54,8 @@ class Committer:
         self._temporary = join(self._folder, TEMPORARY)
         self._old = join(self._temporary, job, "old")
         self._made_folder = False
-        # While true, the staged files are needed to recover.
-        self._committing = False
+        # False before anything is staged, and while the staged files are needed to recover.
+        self._may_abort = False
         self.staging = Location(self._system, join(self._temporary, job, "new"))
 
     async def begin(self) -> None:
@@ -65,7 +65,7 @@ class Committer:
             raise FileExistsError(f"{self._path} is a file; output goes to a folder, so choose another path")
         await recover(Location(self._system, self._folder), only_if_dead=True)
         await self._replaceable_output()
-        self._made_folder = entry is None
+        self._made_folder, self._may_abort = entry is None, True
         await self._system.make_folder(self.staging.name)
 
     async def _replaceable_output(self) -> list[str]:
@@ -91,7 +91,7 @@ class Committer:
             await self._system.create(self._marker, json.dumps(plan).encode())
         except FileExistsError:
             raise _busy(self._path) from None
-        self._committing = True
+        self._may_abort = False
         started: list[_Moves] = []
         try:
             for moves in await self._setting_aside(await self._replaceable_output()) + self._publishing(
@@ -131,7 +131,7 @@ class Committer:
             for moves in reversed(started):
                 await for_each(undo, moves)
             await self._system.remove(self._marker)
-            self._committing = False
+            self._may_abort = True
         except OSError as error:
             log.error(
                 "the commit to %s failed and was not undone (%s); see ctx.recover_output", self._path, error
@@ -159,11 +159,10 @@ class Committer:
         except OSError as error:
             log.warning("the output in %s is whole, but %s remains: %s", self._path, TEMPORARY, error)
         await self._system.remove(self._marker)
-        self._committing = False
 
     async def abort(self) -> None:
         """Removes this job's files. A failure is logged, so that it cannot hide the job's own."""
-        if self._committing:
+        if not self._may_abort:
             return
         try:
             await self._system.remove(join(self._temporary, self._job))

@@ -12,7 +12,7 @@ _DELIMITERS = (",", ";", "\t")
 _SAMPLE_ROWS = 20
 _NO_CONTENT = re.compile(r'[\s,;"]*')
 # Spreadsheets write this above the header to name the delimiter.
-_DECLARATION = re.compile(r'"?sep=(.)"?[,;]*\r?\n?', re.IGNORECASE)
+_DECLARATION = re.compile(r'"?sep=([\t !#-~])"?[,;]*\r?\n?', re.IGNORECASE)
 
 TITLE_HINT = "If there is a title above the header, pass skip_rows=."
 
@@ -50,16 +50,20 @@ def has_content(row: Sequence[str]) -> bool:
     return bool("".join(row).strip())
 
 
+def first_content(lines: Sequence[str], skip_rows: int, delimiter: str | None) -> tuple[int, str | None]:
+    """The index of the first row, and the delimiter if it was given or is declared above that row."""
+    for index in range(skip_rows, len(lines)):
+        if declared := _DECLARATION.fullmatch(lines[index]):
+            delimiter = delimiter or declared[1]
+        elif not _is_blank(lines[index], delimiter):
+            return index, delimiter
+    return len(lines), delimiter
+
+
 def layout_of(lines: Sequence[str], skip_rows: int, delimiter: str | None, header: bool) -> Layout | None:
     """None if no line has content."""
-    first = skip_rows
-    while first < len(lines):
-        if declared := _DECLARATION.fullmatch(lines[first]):
-            delimiter = delimiter or declared[1]
-        elif not _is_blank(lines[first], delimiter):
-            break
-        first += 1
-    else:
+    first, delimiter = first_content(lines, skip_rows, delimiter)
+    if first == len(lines):
         return None
     try:
         with fields_up_to(sum(map(len, lines))):

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections.abc import Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -10,7 +11,15 @@ from aiordd.core.batches import Batches
 from aiordd.core.skipping import ErrorPolicy
 from aiordd.core.task import TaskContext
 from aiordd.formats.csv_framing import LONGEST_GUESS, Rows
-from aiordd.formats.csv_header import TITLE_HINT, HeaderError, Layout, fields_up_to, has_content, layout_of
+from aiordd.formats.csv_header import (
+    TITLE_HINT,
+    HeaderError,
+    Layout,
+    fields_up_to,
+    first_content,
+    has_content,
+    layout_of,
+)
 from aiordd.formats.dicts import as_dicts
 from aiordd.formats.encoded import SKIP_HINT, EncodedInputFormat
 from aiordd.formats.framing import Lines, framed
@@ -18,7 +27,7 @@ from aiordd.formats.input import FileSplit
 from aiordd.storage.file_errors import FileFormatError, malformed
 from aiordd.storage.filesystems import KB, MB, Blocks, File
 
-_SAMPLE_LINES = 64
+_SAMPLE_LINES = 16
 
 
 class CsvInputFormat(EncodedInputFormat[Any]):
@@ -81,7 +90,7 @@ class CsvInputFormat(EncodedInputFormat[Any]):
     async def _read_header(self, file: File) -> tuple[Layout | None, int]:
         """The layout, and the offset of the first row of data."""
         lines: list[bytes] = []
-        start = wanted = 0
+        start, wanted = 0, self._skip_rows + _SAMPLE_LINES
         # An empty split reads little ahead.
         blocks = framed(self.blocks(FileSplit(file, 0, 0)), 0, Lines(), file.path, self.max_record_size)
         async with aclosing(blocks) as frames:
@@ -89,20 +98,14 @@ class CsvInputFormat(EncodedInputFormat[Any]):
                 if offset == 0:
                     start, frame = self.opening(file.path, frame)
                 lines += frame.splitlines(keepends=True)
-                if len(lines) > wanted:
-                    if (
-                        sum(bool(line.strip(b',; \t"\r\n')) for line in lines[self._skip_rows :])
-                        > _SAMPLE_LINES
-                    ):
+                if len(lines) >= wanted:
+                    # Enough to see a header and rows under it, unless most of them were blank.
+                    first = first_content(self._texts(lines), self._skip_rows, self._delimiter)[0]
+                    if len(lines) - first >= _SAMPLE_LINES:
                         break
                     wanted = 2 * len(lines)
-                if offset > MB and len(lines) > self._skip_rows + 2 and lines[-1].strip(b',; \t"\r\n'):
-                    break  # A few very long rows are sample enough.
-        # Rows that cannot be decoded are reported when they are read, where on_error applies.
-        encoding, errors = self.codec
-        texts = [line.decode(encoding, "replace" if errors == "strict" else errors) for line in lines]
         try:
-            layout = layout_of(texts, self._skip_rows, self._delimiter, self._header)
+            layout = layout_of(self._texts(lines), self._skip_rows, self._delimiter, self._header)
         except HeaderError as error:
             offset = start + sum(map(len, lines[: error.line]))
             self.decode(file.path, offset, lines[error.line])
@@ -113,6 +116,11 @@ class CsvInputFormat(EncodedInputFormat[Any]):
         header = b"".join(lines[self._skip_rows : layout.lines])
         self.decode(file.path, skipped, header)
         return layout, skipped + len(header)
+
+    def _texts(self, lines: Sequence[bytes]) -> list[str]:
+        # Rows that cannot be decoded are reported when they are read, where on_error applies.
+        encoding, errors = self.codec
+        return [line.decode(encoding, "replace" if errors == "strict" else errors) for line in lines]
 
     def _parse(self, layout: Layout, data: bytes) -> tuple[list[Any], int]:
         """The records of whole rows, and the number of their lines."""

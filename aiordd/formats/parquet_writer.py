@@ -1,11 +1,13 @@
 """Writes Parquet through pyarrow, a row group at a time."""
 
+import asyncio
 import io
 from collections.abc import AsyncIterator, Iterator, Sequence
 from datetime import datetime
 from itertools import chain, repeat
 from typing import Any
 
+from aiordd.core.lifetimes import finish
 from aiordd.formats.output import OutputFormat
 from aiordd.formats.parquet_reader import load_pyarrow
 from aiordd.storage.filesystems import MB
@@ -61,7 +63,7 @@ class ParquetOutputFormat(OutputFormat[Any]):
                     )
                 except arrow.ArrowException as error:
                     raise _unfit("the records", error) from None
-                writer.write_table(table, row_group_size=table.num_rows)
+                await finish(asyncio.to_thread(writer.write_table, table, table.num_rows))
                 yield outbox.take()
         finally:
             if writer:

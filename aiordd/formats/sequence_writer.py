@@ -2,7 +2,10 @@
 
 import os
 import struct
+from bisect import bisect_left
 from collections.abc import AsyncIterator, Iterator, Sequence
+from itertools import accumulate, repeat
+from operator import add
 from typing import Any
 
 from aiordd.formats.output import OutputFormat
@@ -43,12 +46,17 @@ class SequenceOutputFormat(OutputFormat[Any]):
             if first:
                 yield self._header(key, value, mark)
             new_keys, new_values = _encoded(key, key_column), _encoded(value, value_column)
-            keys += new_keys
-            values += new_values
-            size += sum(map(len, new_keys)) + sum(map(len, new_values)) + LENGTHS.size * len(batch)
-            if size >= _SECTION_SIZE:
-                yield b"".join((SYNC_ESCAPE, mark, *self._section(keys, values)))
-                keys, values, size = [], [], 0
+            # The running size after each record; the extra byte is for records that are empty.
+            sizes = map(add, map(len, new_keys), map(len, new_values))
+            ends = list(accumulate(map(add, sizes, repeat(1)), initial=size))
+            start = taken = 0
+            while (end := bisect_left(ends, taken + _SECTION_SIZE, start)) < len(ends):
+                section = self._section(keys + new_keys[start:end], values + new_values[start:end])
+                yield b"".join((SYNC_ESCAPE, mark, *section))
+                keys, values, start, taken = [], [], end, ends[end]
+            keys += new_keys[start:]
+            values += new_values[start:]
+            size = ends[-1] - taken
         if key is None:
             yield self._header(NULL, NULL, mark)
         if keys:
@@ -86,7 +94,7 @@ def _columns(batch: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
     return [pair[0] for pair in batch], [pair[1] for pair in batch]
 
 
-def _encoded(writable: Writable, column: Sequence[Any]) -> Sequence[bytes]:
+def _encoded(writable: Writable, column: Sequence[Any]) -> list[bytes]:
     assert writable.encode is not None
     try:
         return writable.encode(column)

@@ -42,7 +42,7 @@ def with_length(data: bytes) -> bytes:
 class Writable(NamedTuple):
     name: str
     decode: Callable[[Sequence[bytes]], Sequence[Any]]
-    encode: Callable[[Sequence[Any]], Sequence[bytes]] | None = None
+    encode: Callable[[Sequence[Any]], list[bytes]] | None = None
 
     @property
     def java_class(self) -> str:
@@ -140,6 +140,6 @@ def writable_for(values: Sequence[Any], so_far: Writable | None) -> Writable:
             beside = f" beside a {so_far.name}" if found and so_far else ""
             raise TypeError(
                 f"a SequenceFile cannot hold a {kind.__name__}{beside}. Its keys must be of one type, "
-                "and its values too: str, bytes, int, float, bool or None. For others, use save_as_pickle_file."
+                "and its values too: str, bytes, int, float, bool or None. Or use save_as_pickle_file."
             )
     return so_far or NULL

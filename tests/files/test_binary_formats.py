@@ -63,10 +63,8 @@ LAYOUTS = [(None, "block"), ("deflate", "record"), ("gzip", "block"), ("bz2", "b
 async def test_sequence_files_give_the_same_pairs_at_every_split(local, tmp_path, compression, kind):
     rng = random.Random(1)
     pairs = [(f"é{n}" * rng.choice([0, 1, 50]), rng.randbytes(rng.choice([0, 1500]))) for n in range(700)]
-    await (
-        local.parallelize(pairs, 1)
-        .map(lambda pair: pair)
-        .save_as_sequence_file(tmp_path / "large", compression, compression_type=kind)
+    await local.parallelize(pairs, 1).save_as_sequence_file(
+        tmp_path / "large", compression, compression_type=kind
     )
     for count in (1, 2, 3, 5, 23):
         parts = await local.sequence_file(tmp_path / "large", count).glom().collect()

@@ -71,6 +71,11 @@ async def test_files_as_people_save_them(local, write, text):
         assert await local.csv_file(write("a", text), count).collect() == CLEAN
 
 
+async def test_a_header_far_down(local, write):
+    path = write("a", "|\n" * 40_000 + "id|t\n1|x, y\n2|z\n")
+    assert await local.csv_file(path, 3, delimiter="|").collect() == CLEAN
+
+
 async def test_options(local, write):
     text = 'A "title\n\nid|t\n1|x, y\n2|z\n'
     options = {"skip_rows": 1, "delimiter": "|"}
