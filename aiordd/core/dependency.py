@@ -117,3 +117,6 @@ class ShuffleDependency(Dependency):
     def iterator(self, split: Partition, task: TaskContext) -> AsyncGenerator[tuple[Any, Any], None]:
         """As `batches`, pair by pair."""
         return task.own(unbatched(self.batches(split, task)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "writer": None}

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+from contextvars import ContextVar
 from types import FrameType
 from typing import NamedTuple
 
@@ -76,11 +77,15 @@ class Origin(NamedTuple):
                 name = frame.f_code.co_name
             frame = frame.f_back
         if frame is None or frame.f_globals.get("__package__") == "asyncio":
-            return cls(name, "", 0)
+            return action_origin.get() or cls(name, "", 0)
         return cls(name, frame.f_code.co_filename, frame.f_lineno)
 
     def __str__(self) -> str:
         return f"{self.name} at {self.file}:{self.line}" if self.file else self.name
+
+
+# Stands for the caller inside the engine's own tasks, whose stacks do not lead back to the user.
+action_origin: ContextVar[Origin | None] = ContextVar("aiordd_origin", default=None)
 
 
 def blame(error: BaseException, origin: Origin, partition: int, input_path: str | None) -> None:

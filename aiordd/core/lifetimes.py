@@ -31,9 +31,16 @@ async def outlast(*futures: asyncio.Future[Any]) -> None:
 async def stop(*tasks: asyncio.Task[Any]) -> None:
     """Cancels `tasks` and waits until their `finally` blocks have run."""
     for task in tasks:
-        task.cancel()
-        task.add_done_callback(_discard_outcome)
+        abandon(task)
     await outlast(*tasks)
+
+
+def abandon(task: asyncio.Task[Any]) -> None:
+    """Cancels a task whose outcome nobody will ask for."""
+    if task.cancel():
+        task.add_done_callback(_discard_outcome)
+    else:
+        _discard_outcome(task)
 
 
 def _discard_outcome(task: asyncio.Task[Any]) -> None:

@@ -28,7 +28,9 @@ def dependencies_of(node: Node[Any]) -> Sequence[Dependency]:
     found: list[Dependency] = []
     for value in vars(node).values():
         holds_nodes = isinstance(value, list | tuple) and value and isinstance(value[0], Node)
-        found += [_UndeclaredDependency(v) for v in (value if holds_nodes else [value]) if isinstance(v, Node)]
+        found += [
+            _UndeclaredDependency(v) for v in (value if holds_nodes else [value]) if isinstance(v, Node)
+        ]
     return found
 
 

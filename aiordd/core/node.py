@@ -59,7 +59,6 @@ class Ledger:
     locations: Sequence[Sequence[str]] | None = None
     prepared: Once[None] | None = None
     parcel: Parcel | None = None
-    owner: object = None
     ready = False
 
     def __init__(self, node_id: int, origin: Origin) -> None:
@@ -93,6 +92,8 @@ class Node(Generic[T_co]):
     replayable = True
     # How many partitions should run at once because they mostly wait; 0 for one a worker.
     width = 0
+    # The most partitions that may run at once; 0 for no limit.
+    max_width = 0
     # False if the node may stop before its parent's end, so that accumulators saw only a part.
     reads_all = True
     # False if `get_partitions` does not need what `prepare` finds.

@@ -19,8 +19,16 @@ class Pacer:
     def restart(self) -> None:
         self.deadline = time.perf_counter() + SLICE
 
+    @property
+    def due(self) -> bool:
+        return time.perf_counter() > self.deadline
+
+    @due.setter
+    def due(self, _: bool) -> None:
+        """Only a pause starts the next slice."""
+
     async def pause(self) -> None:
-        if time.perf_counter() > self.deadline:
+        if self.due:
             async with self._turn:
                 # A message needs one turn to be read and another for the task that it wakes.
                 await asyncio.sleep(0)

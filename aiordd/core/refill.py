@@ -11,7 +11,9 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
-_PROBES = 8
+_PROBES = 256
+# Two records that share nothing say more than two that share something unchanged.
+_UNSHARED_WEIGHT = 32
 _WIDTH = 32
 
 
@@ -50,8 +52,10 @@ class RefillGuard:
 
     def after(self, record: object) -> None:
         if not self._parts & _mutable_parts(record):
+            self.probes -= _UNSHARED_WEIGHT
+        elif _picture(self._last) == self._picture:
             self.probes -= 1
-        elif _picture(self._last) != self._picture:
+        else:
             raise ValueError(
                 f"a generator reuses one {type(record).__name__}: it changed a record that it had already "
                 "yielded, and yielded it again. Yield a new object, or a copy, each time."

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from aiordd.core.batches import Batches, detached
 from aiordd.core.errors import Origin, blame, log
 from aiordd.core.lifetimes import close_quietly
-from aiordd.core.pacing import Pacer
+from aiordd.core.pacing import Pacer, Ticker
 
 if TYPE_CHECKING:
     from aiordd.core.dependency import ShuffleDependency
@@ -71,6 +71,7 @@ class TaskContext:
     It has `stage_id`, `partition_id`, `attempt` (from 0), `input_file` and `metrics`.
     """
 
+    in_worker = False
     workspace: Workspace  # Only in workers.
 
     def __init__(self, stage_id: int, partition_id: int, attempt: int, pacer: Pacer, resources: Resources):
@@ -80,6 +81,7 @@ class TaskContext:
         self.input_file: InputFile | None = None
         self.metrics = Metrics()
         self.pacer = pacer
+        self.clock: Pacer | Ticker = pacer
         self.resources = resources
         self.tallies: list[Tally] = []
         # Entered around plain user code, which a worker must be able to interrupt.

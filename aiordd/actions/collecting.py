@@ -1,0 +1,191 @@
+"""Actions that bring records, or what they reduce to, into the service."""
+
+import copy
+import heapq
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import accumulate, islice
+from operator import itemgetter
+from typing import Any
+
+from aiordd.actions.partials import Folded, Head
+from aiordd.core.batches import Batches
+from aiordd.core.keys import dict_keys, original_keys
+from aiordd.core.node import Node, Partition
+from aiordd.core.partitioner import Partitioner
+from aiordd.core.task import TaskContext
+from aiordd.fusion.loop import not_a_pair
+from aiordd.nodes.cached import calls_out
+from aiordd.nodes.combining import Coalesce
+from aiordd.nodes.partitions import MapPartitions
+from aiordd.nodes.reshaping import Count
+from aiordd.nodes.sampling import generator
+from aiordd.nodes.sources import Range
+from aiordd.nodes.steps import Step
+from aiordd.nodes.unary import Unary
+from aiordd.scheduler.action import Action, per_partition
+
+Merge = Callable[[Any, Any], Any]
+
+_MERGED_AT_ONCE = 1024
+
+
+async def collect(action: Action, node: Node[Any], partitions: Sequence[int] | None = None) -> list[Any]:
+    return await action.flatten(await action.batches(node, partitions))
+
+
+async def count(action: Action, node: Node[Any]) -> int:
+    return sum(await collect(action, Count(node)))
+
+
+def read_again(action: Action, node: Node[Any]) -> None:
+    """Announces that the action reads `node` in two passes."""
+    if calls_out(node):
+        action.hold(node.ledger)
+
+
+async def take(action: Action, node: Node[Any], wanted: int) -> list[Any]:
+    taken: list[Any] = []
+    total, scanned = len(await action.partitions(node)), 0
+    # Partitions that turn out not to be needed would have made their calls for nothing.
+    one_by_one = calls_out(node)
+    while len(taken) < wanted and scanned < total:
+        likely = math.ceil((wanted - len(taken)) * scanned / len(taken)) if taken else 3 * scanned
+        more = 1 if one_by_one else max(1, min(likely, 3 * scanned))
+        partitions = range(scanned, min(scanned + more, total))
+        taken += await collect(action, Head(node, wanted - len(taken)), partitions)
+        scanned += more
+    return taken[:wanted]
+
+
+async def merge_all(action: Action, merge: Merge, values: Iterable[Any]) -> Any:
+    rest = iter(values)
+    total = next(rest)
+    for value in rest:
+        total = merge(total, value)
+        await action.runner.pacer.pause()
+    return total
+
+
+async def _partials(action: Action, folded: Node[Any], merge: Merge, depth: int) -> list[Any]:
+    """Each round but the last merges neighbouring partitions' values in workers."""
+    remaining = len(await action.partitions(folded)) if depth > 1 else 0
+    fan_in = max(2, math.ceil(remaining ** (1 / depth)))
+    while remaining > fan_in:
+        remaining = math.ceil(remaining / fan_in)
+        action.hold(folded.ledger)
+        folded = Folded(Coalesce(folded, remaining), merge)
+    return await collect(action, folded)
+
+
+async def reduce(action: Action, node: Node[Any], merge: Merge, depth: int) -> Any:
+    if not (partials := await _partials(action, Folded(node, merge), merge, depth)):
+        raise ValueError(f"{action.origin.name}() needs at least one record, and this RDD is empty")
+    return await merge_all(action, merge, partials)
+
+
+async def aggregate(action: Action, node: Node[Any], zero: Any, add: Merge, merge: Merge, depth: int) -> Any:
+    start = copy.deepcopy(zero)
+    return await merge_all(
+        action, merge, [start, *await _partials(action, Folded(node, add, zero), merge, depth)]
+    )
+
+
+def by_key(choose: Callable[..., Any]) -> Merge:
+    """`min` or `max` of two pairs, by their keys alone."""
+    if choose is min:
+        return lambda a, b: b if b[0] < a[0] else a
+    return lambda a, b: b if b[0] > a[0] else a
+
+
+async def as_dict(action: Action, node: Node[Any], merge: Merge | None) -> dict[Any, Any]:
+    """Merges the values of equal keys; with no `merge`, the last one wins."""
+    table: dict[Any, Any] = {}
+    has_nan = False
+    for batch in (batch for batches in await action.batches(node) for batch in batches):
+        for start in range(0, len(batch), _MERGED_AT_ONCE):
+            pairs = batch[start : start + _MERGED_AT_ONCE]
+            try:
+                originals = [key for key, _ in pairs]
+            except (TypeError, ValueError) as error:
+                raise not_a_pair(error) from None
+            keys = dict_keys(originals)
+            has_nan |= keys is not originals
+            for key, (_, value) in zip(keys, pairs, strict=True):
+                table[key] = merge(table[key], value) if merge and key in table else value
+            await action.runner.pacer.pause()
+    return dict(zip(original_keys(table), table.values(), strict=True)) if has_nan else table
+
+
+async def ranked(
+    action: Action, node: Node[Any], wanted: int, key: Callable[[Any], Any] | None, largest: bool
+) -> list[Any]:
+    choose = heapq.nlargest if largest else heapq.nsmallest
+
+    def best(records: Iterator[Any]) -> list[Any]:
+        # With their keys, so that the service need not call the user's function.
+        chosen = choose(wanted, records, key=key)
+        return [(record if key is None else key(record), record) for record in chosen]
+
+    parts = await action.gather(MapPartitions(node, best)) if wanted else []
+    merged = islice(heapq.merge(*parts, key=itemgetter(0), reverse=largest), wanted)
+    result: list[Any] = []
+    while some := [record for _, record in islice(merged, _MERGED_AT_ONCE)]:
+        result += some
+        await action.runner.pacer.pause()
+    return result
+
+
+class _Picks(Unary[Any]):
+    def __init__(self, parent: Node[Any], positions: list[list[int]]) -> None:
+        super().__init__(parent)
+        self.positions = positions
+
+    async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Any]:
+        pending, seen = self.positions[split.index][::-1], 0
+        async with self.read(split, task) as batches:
+            async for batch in batches:
+                picked = []
+                while pending and pending[-1] < seen + len(batch):
+                    picked.append(batch[pending.pop() - seen])
+                seen += len(batch)
+                yield picked
+
+
+async def take_sample(action: Action, node: Node[Any], replace: bool, wanted: int, seed: int) -> list[Any]:
+    read_again(action, node)
+    sizes = await collect(action, Count(node)) if wanted else []
+    if not (total := sum(sizes)):
+        return []
+    rng = generator(seed, -1)
+    drawn = sorted(
+        rng.choices(range(total), k=wanted) if replace else rng.sample(range(total), min(wanted, total))
+    )
+    positions: list[list[int]] = [[] for _ in sizes]
+    starts, partition = [0, *accumulate(sizes)], 0
+    for position in drawn:
+        while position >= starts[partition + 1]:
+            partition += 1
+        positions[partition].append(position - starts[partition])
+    sample = await collect(action, _Picks(node, positions), [n for n, some in enumerate(positions) if some])
+    rng.shuffle(sample)
+    return sample
+
+
+async def lookup(action: Action, node: Node[Any], key: Any) -> list[Any]:
+    partitions = None
+    if (partitioner := node.partitioner) is not None:
+        await action.partitions(node, for_running=True)
+        # Only a worker has the seed that keys are hashed under.
+        partitions = await collect(action, per_partition(Range(range(0), 1), _placing(partitioner, key)))
+    form = dict_keys([key])[0] if isinstance(key, Hashable) else key
+
+    def matches(pair: Any) -> tuple[Any, ...]:
+        found, value = pair
+        return (value,) if (found == key if form is key else dict_keys([found])[0] == form) else ()
+
+    return await collect(action, Step(node, "flat_map", matches), partitions)
+
+
+def _placing(partitioner: Partitioner, key: Any) -> Callable[[Any], int]:
+    return lambda _: next(iter(partitioner.get_partitions([key])))

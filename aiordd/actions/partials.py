@@ -1,0 +1,87 @@
+"""Nodes that boil each partition down to a little, for an action to finish in the service."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable
+from contextlib import aclosing
+from typing import Any
+
+from aiordd.core.batches import Batches
+from aiordd.core.dependency import Aggregator
+from aiordd.core.keys import dict_keys, unusable_key
+from aiordd.core.node import Node, Partition
+from aiordd.core.task import TaskContext
+from aiordd.fusion.loop import NOTHING, Sink
+from aiordd.nodes.shuffled import combined_pieces
+from aiordd.nodes.steps import feed
+from aiordd.nodes.unary import Unary, beside
+from aiordd.shuffle.tables import columns_of
+
+# Distinct values that one task counts before it passes them on.
+_COUNTED_AT_ONCE = 1 << 19
+
+
+class Head(Unary[Any]):
+    reads_all = False
+
+    def __init__(self, parent: Node[Any], count: int) -> None:
+        super().__init__(parent, on=beside(parent))
+        self.count = count
+
+    async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Any]:
+        sink = Sink("take", [], limit=self.count)
+        async with aclosing(feed(self.parent, split, task, sink)) as slices:
+            async for _ in slices:
+                pass
+        yield sink.state
+
+
+class Folded(Unary[Any]):
+    """One value for each partition; or with no `zero`, for each that has records."""
+
+    def __init__(self, parent: Node[Any], function: Callable[[Any, Any], Any], *zero: Any) -> None:
+        super().__init__(parent)
+        self.function = function
+        self.zero = copy.deepcopy(zero)
+
+    async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Any]:
+        total = list(copy.deepcopy(self.zero)) or [NOTHING]
+        async with aclosing(feed(self.parent, split, task, Sink("reduce", total, [self.function]))) as slices:
+            async for _ in slices:
+                pass
+        if total[0] is not NOTHING:
+            yield total
+
+
+class Combined(Unary[tuple[Any, Any]]):
+    """Pairs combined within each partition."""
+
+    def __init__(self, parent: Node[Any], aggregator: Aggregator) -> None:
+        super().__init__(parent)
+        self.aggregator = aggregator
+
+    async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[tuple[Any, Any]]:
+        async with aclosing(combined_pieces(self.parent, self.aggregator, split, task)) as pieces:
+            async for piece in pieces:
+                dict_keys(piece.keys)
+                yield list(zip(piece.keys, piece.values, strict=True))
+
+
+class Frequencies(Unary[tuple[Any, int]]):
+    async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[tuple[Any, int]]:
+        counts: Counter[Any] = Counter()
+        async with self.read(split, task) as batches:
+            while True:
+                batch = await anext(batches, None)
+                try:
+                    counts.update(batch)
+                except TypeError as error:
+                    dict_keys(batch or ())
+                    raise unusable_key(object, f"is not hashable ({error})") from None
+                if batch is None or len(counts) > _COUNTED_AT_ONCE:
+                    for keys, totals in columns_of(counts):
+                        dict_keys(keys)
+                        yield list(zip(keys, totals, strict=True))
+                    counts.clear()
+                if batch is None:
+                    return

@@ -1,0 +1,80 @@
+"""Reads a job's records as they come."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from time import perf_counter
+from typing import Any, Generic, Self, TypeVar
+
+from aiordd.core.errors import Origin
+from aiordd.core.lifetimes import abandon, stop
+from aiordd.core.node import Node
+from aiordd.core.pacing import SLICE
+from aiordd.scheduler.results import Outlet
+from aiordd.scheduler.runner import Runner
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class RecordStream(Generic[T_co]):
+    """An async iterator, and an async context manager. The job stops when it is closed or dropped.
+
+    It is not a generator and holds no cancel scope, so a generator of yours may `yield` inside it.
+    """
+
+    def __init__(self, runner: Runner, node: Node[T_co], ordered: bool, origin: Origin) -> None:
+        self._runner, self._node, self._ordered, self._origin = runner, node, ordered, origin
+        self._outlet = Outlet()
+        self._records: Iterator[Any] = iter(())
+        self._job: asyncio.Task[None] | None = None
+        self._closed = False
+        self._deadline = 0.0
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T_co:
+        # A reader that never waits for anything else would otherwise hold the loop for a whole batch.
+        if perf_counter() > self._deadline:
+            await asyncio.sleep(0)
+            self._deadline = perf_counter() + SLICE
+        while True:
+            for record in self._records:
+                return record  # type: ignore[no-any-return]
+            self._records = iter(await self._next_batch())
+
+    async def _next_batch(self) -> Sequence[Any]:
+        outlet, node, ordered = self._outlet, self._node, self._ordered
+        if self._closed:
+            raise StopAsyncIteration
+        if self._job is None:
+            self._job = self._runner.begin(
+                lambda action: action.stream(node, outlet, ordered),
+                origin=self._origin,
+                name=node.ledger.name,
+            )
+            self._job.add_done_callback(outlet.notify)
+        while not outlet.batches:
+            if self._job.done():
+                if not self._closed:
+                    self._closed = True
+                    self._job.result()
+                raise StopAsyncIteration
+            await outlet.changed()
+        outlet.notify()
+        return outlet.batches.popleft()
+
+    async def aclose(self) -> None:
+        """Stops the job, and waits until it has stopped."""
+        self._closed, self._records = True, iter(())
+        if self._job is not None:
+            await stop(self._job)
+
+    def __del__(self) -> None:
+        if self._job is not None:
+            self._runner.soon(abandon, self._job)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()

@@ -1,0 +1,223 @@
+"""The Context: the lifetime of the workers, and the sources of RDDs."""
+
+from __future__ import annotations
+
+import builtins
+import operator
+import os
+import random
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Never, Self, TypeVar
+
+from aiordd.actions.collecting import collect
+from aiordd.core.arguments import any_function, byte_size, whole_number
+from aiordd.core.lifetimes import finish
+from aiordd.core.node import Node
+from aiordd.executors.base import Executor, Settings
+from aiordd.executors.inline import InlineExecutor
+from aiordd.executors.local import usable_cores
+from aiordd.executors.processes import ProcessExecutor
+from aiordd.file_sources import FileSources
+from aiordd.nodes.combining import Union
+from aiordd.nodes.partitions import MapPartitions
+from aiordd.nodes.sampling import fixed_seed
+from aiordd.nodes.sources import Collection, Empty, Generators, Range
+from aiordd.rdd import RDD
+from aiordd.rdd.base import node_of
+from aiordd.scheduler.groups import JobGroup
+from aiordd.scheduler.runner import Runner
+from aiordd.shipping.accumulator import Accumulator
+from aiordd.shipping.broadcast import Broadcast
+from aiordd.watching.monitor import Monitor
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_EXECUTORS: dict[str, Callable[[], Executor]] = {"processes": ProcessExecutor, "inline": InlineExecutor}
+
+
+class Context(FileSources):
+    """Starts the workers on entry, and on exit cancels what is running and removes all that it made.
+
+    Make one for a script, or for the life of a service. It belongs to the loop that enters it.
+
+    - `workers`: how many; by default, the cores that this process may use.
+    - `executor`: "processes", "inline" (no processes; for debuggers and tests), or a RayExecutor.
+    - `memory`: each worker's budget, past which it spills to `scratch_dir` (by default the temporary folder).
+    - `max_result_size`: the most that one action may bring into this process, as pickled bytes.
+    - `storage_options`: passed to fsspec for every path.
+    - `seed`: fixes which partition each key goes to, from run to run. By default it is random.
+    - `progress`: whether to show progress bars; by default, in a terminal or a notebook.
+
+    >>> async with aiordd.Context(workers=1) as small:
+    ...     await small.range(4).sum()
+    6
+    """
+
+    def __init__(
+        self,
+        *,
+        workers: int | None = None,
+        executor: Literal["processes", "inline"] | Executor = "processes",
+        memory: int | str = "512MB",
+        max_result_size: int | str = "256MB",
+        scratch_dir: str | os.PathLike[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+        progress: bool | None = None,
+    ) -> None:
+        if not isinstance(executor, Executor):
+            if executor not in _EXECUTORS:
+                raise ValueError(f'executor must be "processes", "inline" or a RayExecutor, not {executor!r}')
+            executor = _EXECUTORS[executor]()
+        settings = Settings(
+            workers=None if workers is None else whole_number("workers", workers),
+            memory=byte_size("memory", memory),
+            scratch_dir=None if scratch_dir is None else os.fspath(scratch_dir),
+            hash_seed=random.Random(fixed_seed(seed)).randrange(1, 2**32),
+        )
+        self._storage_options = dict(storage_options or {})
+        self._monitor = Monitor(progress)
+        self.default_parallelism = workers or usable_cores()
+        largest = byte_size("max_result_size", max_result_size)
+        self._runner = Runner(
+            executor, settings, self._monitor, self.default_parallelism, largest, self._storage_options
+        )
+
+    async def __aenter__(self) -> Self:
+        self._runner.claim_loop()
+        try:
+            await self._runner.start()
+        except BaseException:
+            await finish(self._runner.close())
+            raise
+        self.default_parallelism = self._runner.default_parallelism
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await finish(self._runner.close())
+
+    def __repr__(self) -> str:
+        return f"<Context of {self.default_parallelism} workers, {type(self._runner.executor).__name__}>"
+
+    def _slices(self, num_slices: int | None) -> int:
+        return self.default_parallelism if num_slices is None else whole_number("num_slices", num_slices)
+
+    def from_node(self, node: Node[T]) -> RDD[T]:
+        """Wraps your own Node in an RDD.
+
+        >>> class Greeting(aiordd.Node):
+        ...     async def get_partitions(self):
+        ...         return [aiordd.Partition(0)]
+        ...     async def compute(self, split, task):
+        ...         yield "hello"
+        >>> await ctx.from_node(Greeting()).collect()
+        ['hello']
+        """
+        if not isinstance(node, Node):
+            raise TypeError(f"from_node needs an instance of aiordd.Node, not {node!r}")
+        return RDD(self._runner, node)
+
+    def parallelize(self, c: Iterable[T], num_slices: int | None = None) -> RDD[T]:
+        """A collection, cut into `num_slices` partitions in order. Jobs see only copies of its records.
+
+        >>> await ctx.parallelize([1, 2, 3], 2).glom().collect()
+        [[1], [2, 3]]
+        """
+        if isinstance(c, AsyncIterator):
+            raise TypeError("parallelize takes a collection; an async generator goes in from_generators")
+        count = self._slices(num_slices)
+        node: Node[Any] = Range(c, count) if isinstance(c, builtins.range) else Collection(c, count)
+        return self.from_node(node)
+
+    def range(
+        self, start: int, end: int | None = None, step: int = 1, num_slices: int | None = None
+    ) -> RDD[int]:
+        """The numbers that the built-in `range` gives.
+
+        >>> await ctx.range(1, 10, 4).collect()
+        [1, 5, 9]
+        """
+        numbers = builtins.range(0, start, step) if end is None else builtins.range(start, end, step)
+        return self.parallelize(numbers, num_slices)
+
+    def empty_rdd(self) -> RDD[Never]:
+        """An RDD with no partitions.
+
+        >>> await ctx.empty_rdd().collect()
+        []
+        """
+        return self.from_node(Empty())
+
+    def union(self, rdds: Iterable[RDD[T]]) -> RDD[T]:
+        """The partitions of all the RDDs, in order.
+
+        >>> await ctx.union([ctx.range(1), ctx.range(2)]).collect()
+        [0, 0, 1]
+        """
+        return self.from_node(Union([node_of(rdd, self._runner) for rdd in rdds]))
+
+    def from_generators(
+        self, functions: Iterable[Callable[[], AsyncIterator[T]]], *, replayable: bool = False
+    ) -> RDD[T]:
+        """One partition for each function, which returns an async generator. They run on this loop.
+
+        Each action calls the functions anew. After a fault they are called again only if `replayable`;
+        otherwise the job fails.
+
+        >>> async def ticks():
+        ...     while True:
+        ...         yield "tick"
+        >>> await ctx.from_generators([ticks]).take(2)
+        ['tick', 'tick']
+        """
+        if callable(functions):
+            raise TypeError("from_generators takes a list of functions: from_generators([function])")
+        listed = list(functions)
+        for function in listed:
+            any_function("each of from_generators' functions (not yet called)", function)
+        return self.from_node(Generators(listed, replayable))
+
+    async def run_job(
+        self,
+        rdd: RDD[T],
+        partition_func: Callable[[Iterator[T]], Iterable[U]],
+        partitions: Sequence[int] | None = None,
+    ) -> list[U]:
+        """All that `partition_func` gives for the chosen partitions, in one list.
+
+        >>> await ctx.run_job(ctx.range(6, num_slices=3), lambda numbers: [sum(numbers)], [0, 2])
+        [1, 9]
+        """
+        return await rdd._act(collect, MapPartitions(node_of(rdd, self._runner), partition_func), partitions)
+
+    def broadcast(self, value: T) -> Broadcast[T]:
+        """Pickles `value` now, and sends it to each worker once. Functions read it as `.value`.
+
+        >>> names = ctx.broadcast({1: "one"})
+        >>> await ctx.parallelize([1]).map(lambda n: names.value[n]).collect()
+        ['one']
+        """
+        return Broadcast(value)
+
+    def accumulator(self, zero: T, merge: Callable[[T, T], T] = operator.add) -> Accumulator[T]:
+        """A total that functions `add` to. Each partition of each step counts once, whatever is rerun.
+
+        `merge` must be associative and commutative.
+
+        >>> seen = ctx.accumulator(0)
+        >>> await ctx.range(5).foreach(lambda n: seen.add(1))
+        >>> seen.value
+        5
+        """
+        return Accumulator(zero, merge)
+
+    def job_group(self, name: str) -> JobGroup:
+        """Names the jobs started inside a `with` block, and can cancel them together.
+
+        >>> with ctx.job_group("nightly") as group:
+        ...     await ctx.range(3).count()
+        3
+        >>> group.cancel()
+        """
+        return JobGroup(str(name))

@@ -1,0 +1,226 @@
+"""The task runner. It is the same in a process, on a cluster and inline; only `send` and the store differ."""
+
+import asyncio
+import contextvars
+import dataclasses
+from collections.abc import Callable, MutableSequence
+from contextlib import aclosing
+from typing import Any, NamedTuple
+
+from aiordd.core.batches import Batches
+from aiordd.core.dependency import ShuffleDependency
+from aiordd.core.errors import Origin, ShippingError, as_failure
+from aiordd.core.lifetimes import Once, stop
+from aiordd.core.node import Ledger, Node, Partition
+from aiordd.core.pacing import SLICE, Pacer, Ticker
+from aiordd.core.skipping import ErrorPolicy
+from aiordd.core.task import TaskContext, current_task
+from aiordd.executors import wire
+from aiordd.executors.base import Message
+from aiordd.nodes.cached import CachedBlocks
+from aiordd.shipping.exceptions import pack_error
+from aiordd.shipping.parcel import Unpacking, unpack, unpacking
+from aiordd.shipping.pickling import dumps
+from aiordd.shipping.resource import Resources
+from aiordd.shuffle.reading import read_shuffle
+from aiordd.storage.blocks import Block, BlockStore
+from aiordd.storage.codec import Framer
+from aiordd.storage.memory import Budget
+from aiordd.storage.workspace import Workspace
+
+# How a node of a task arrives: pickled, pickled in a blob, as cached blocks, or as a stream from the loop.
+PICKLED, IN_BLOB, CACHED, ON_LOOP = range(4)
+# What a worker may ask of the service.
+READ, SKIP = range(2)
+# Where in the flags the stream whose plain code is running shows; 0 for none.
+RUNNING = 0
+
+_PROGRESS_SECONDS = 0.2
+
+
+class Assignment(NamedTuple):
+    """A request to compute one partition of the last of `nodes`."""
+
+    stage_id: int
+    partition_id: int
+    attempt: int
+    index: int
+    output_name: str
+    # Parents first: an id, how it arrives, and what goes with that.
+    nodes: list[Any]
+    # A pickled dict of the partitions that say more than their index.
+    splits: bytes
+    # For each shuffle or cached partition: its id, the index, and the blocks.
+    inputs: list[Any]
+    # For each blob: its id, its block, and whether it is a broadcast.
+    blobs: list[Any]
+
+
+class _OnLoop(Node[Any]):
+    """Takes the place of a node that runs in the service."""
+
+    window = 1
+
+    def compute_batches(self, split: Partition, task: Any) -> Batches[Any]:
+        batches: Batches[Any] = task.ask([READ, self.ledger.id, split.index], self.window)
+        return batches
+
+
+class _UserCode:
+    """Shows the service whose code is running, and hides this loop so that the code can run its own."""
+
+    __slots__ = ("_flags", "_loop", "_stream_id")
+
+    def __init__(self, flags: MutableSequence[int], stream_id: int) -> None:
+        self._flags = flags
+        self._stream_id = stream_id
+        self._loop = asyncio.get_running_loop()
+
+    def __enter__(self) -> None:
+        asyncio._set_running_loop(None)
+        self._flags[RUNNING] = self._stream_id
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._flags[RUNNING] = 0
+        asyncio._set_running_loop(self._loop)
+
+
+class WorkerTask(TaskContext):
+    in_worker = True
+
+    def __init__(self, worker: "Worker", stream: wire.Outgoing, assignment: Assignment) -> None:
+        super().__init__(*assignment[:3], worker.pacer, worker.resources)
+        self.stream = stream
+        self.interrupted = False
+        self.clock = worker.ticker
+        self.user_code = _UserCode(worker.flags, stream.id)
+        self.splits: dict[tuple[int, int], Partition] = {}
+        self._worker = worker
+        inputs = {(source, index): blocks for source, index, blocks in assignment.inputs}
+        self.workspace = Workspace(worker.store, worker.budget, self.metrics, assignment.output_name, inputs)
+
+    def locate(self, node: Node[Any], split: Partition) -> Batches[Any]:
+        return node.compute_batches(self.splits.get((node.ledger.id, split.index), split), self)
+
+    def read_shuffle(self, dependency: ShuffleDependency, index: int) -> Batches[Any]:
+        return read_shuffle(dependency, index, self)
+
+    async def ask(self, request: list[Any], window: int) -> Batches[Any]:
+        stream = wire.Incoming(self._worker, [self.stream.id, *request], window)
+        async with aclosing(stream.batches(self)) as batches:
+            async for batch in batches:
+                yield batch
+
+    async def skip(self, policy: ErrorPolicy, record: object, error: Exception) -> None:
+        if policy.raises:
+            raise error
+        try:
+            packed = dumps(record)
+        except ShippingError:
+            packed = dumps(repr(record))
+        async with aclosing(self.ask([SKIP, policy.id, packed, pack_error(error)], 1)) as answer:
+            await anext(answer, None)
+
+    def show_progress_later(self) -> None:
+        self.progress_timer = asyncio.get_running_loop().call_later(_PROGRESS_SECONDS, self._show_progress)
+
+    def _show_progress(self) -> None:
+        self._worker.send([wire.PROGRESS, self.stream.id, self.report(final=False)])
+        self.show_progress_later()
+
+    def report(self, *, final: bool) -> list[Any]:
+        counts = [getattr(self.metrics, field.name) for field in dataclasses.fields(self.metrics)]
+        return [counts, dumps(self.tallies) if final and self.tallies else None]
+
+
+class Worker(wire.Peer):
+    def __init__(
+        self,
+        send: Callable[[Message], None],
+        store: BlockStore,
+        memory: int,
+        flags: MutableSequence[int],
+        configure: Callable[..., None] | None = None,
+    ) -> None:
+        super().__init__(send)
+        self.store = store
+        self.flags = flags
+        # The rest is for frames in flight, and for what the allocator keeps.
+        self.budget = Budget(memory * 3 // 4)
+        self.pacer = Pacer()
+        self.ticker = Ticker()
+        self.resources = Resources()
+        self._configure = configure
+        self._broadcasts: dict[int, Any] = {}
+        self._loading: dict[int, Once[None]] = {}
+
+    def serve(self, stream: wire.Outgoing, request: Any) -> None:
+        stream.start(self._run(stream, Assignment(*request)), contextvars.Context())
+
+    def on_other(self, kind: int, *fields: Any) -> None:
+        if kind == wire.FORGET:
+            self._broadcasts.pop(fields[0], None)
+            self._loading.pop(fields[0], None)
+        elif self._configure is not None:
+            self._configure(*fields)
+
+    async def close(self) -> None:
+        streams = list(self.outgoing.values())
+        for stream in streams:
+            stream.closed = True
+        await stop(*(stream.task for stream in streams if stream.task))
+        await self.resources.close()
+        self.ticker.close()
+
+    async def _run(self, stream: wire.Outgoing, assignment: Assignment) -> None:
+        task = WorkerTask(self, stream, assignment)
+        current_task.set(task)
+        task.show_progress_later()
+        try:
+            with self.ticker.ticking():
+                try:
+                    root = await self._load(task, assignment)
+                    self.pacer.restart()
+                    # The service must be able to read each frame within a slice.
+                    framer = Framer(seconds=SLICE / 2)
+                    await stream.send_all(task.open(root, Partition(assignment.index)), task, framer)
+                finally:
+                    await task.complete()
+                    stream.report = task.report(final=True)
+            stream.error = None
+        except BaseException as error:
+            if not (isinstance(error, asyncio.CancelledError) and (stream.closed or task.interrupted)):
+                stream.error = pack_error(as_failure(error))
+        finally:
+            task.progress_timer.cancel()
+
+    async def _read_blob(self, block: Any) -> bytes:
+        async with aclosing(self.store.read(Block(*block), 0)) as frames:
+            return b"".join([frame async for frame in frames])
+
+    async def _load(self, task: WorkerTask, assignment: Assignment) -> Node[Any]:
+        found = Unpacking(values=self._broadcasts)
+        unpacking.set(found)
+        blocks = {}
+        for blob_id, block, is_broadcast in assignment.blobs:
+            blocks[blob_id] = block
+            if is_broadcast and blob_id not in self._broadcasts:
+
+                async def load(blob_id: int = blob_id) -> None:
+                    self._broadcasts[blob_id] = unpack(await self._read_blob(blocks[blob_id]))
+
+                await self._loading.setdefault(blob_id, Once()).run(load)
+        node: Node[Any]
+        for found.node_id, arrival, payload in assignment.nodes:
+            assert found.node_id is not None
+            if arrival in (PICKLED, IN_BLOB):
+                node = unpack(payload if arrival == PICKLED else await self._read_blob(blocks[payload]))
+            else:
+                node = object.__new__(CachedBlocks if arrival == CACHED else _OnLoop)
+                vars(node).update(ledger=Ledger(found.node_id, Origin(*payload[0])), window=payload[1])
+            found.nodes[found.node_id] = node
+        found.node_id = None
+        task.splits = unpack(assignment.splits) if assignment.splits else {}
+        for resource in found.resources:
+            await self.resources.enter(resource)
+        return node

@@ -1,0 +1,139 @@
+"""Runs a generated loop over batches, one time slice at a time, and explains its failures."""
+
+import asyncio
+import inspect
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from types import FunctionType, TracebackType
+from typing import Any, NamedTuple, NoReturn
+
+from aiordd.core.errors import Origin, as_failure
+from aiordd.core.keys import unusable_key
+from aiordd.core.refill import RefillGuard
+from aiordd.core.task import TaskContext
+from aiordd.fusion.codegen import LINES_PER_SLOT, SinkKind, StepKind, build_loop
+
+NOTHING: Any = object()
+
+# Reading a function's source pays only in a task that is not tiny.
+_INLINE_AFTER = 2000
+_SETTLED = {int, str, bytes, float, list, tuple, dict, set, range, itertools.product}
+
+
+class Operation(NamedTuple):
+    kind: StepKind
+    function: Callable[[Any], Any]
+    origin: Origin
+
+
+@dataclass
+class Sink:
+    """Where records end up: a list, a dict of combined values, or `[total]`."""
+
+    kind: SinkKind
+    state: Any
+    # Merges two things, and then, if there is one, makes a combiner of a value.
+    functions: Sequence[Callable[..., Any]] = ()
+    limit: int = 0
+
+
+def refuse_awaitable(result: object) -> bool:
+    if inspect.isawaitable(result) or inspect.isasyncgen(result):
+        if inspect.iscoroutine(result):
+            result.close()
+        raise TypeError(
+            f"a plain step returned {type(result).__name__!r}, which nothing would await. "
+            "Make the function an `async def`, or give the step concurrency=."
+        )
+    return False
+
+
+def not_a_pair(error: BaseException) -> TypeError:
+    return TypeError(
+        f"this step needs (key, value) pairs, but a record is not one ({error}). "
+        "Make pairs first, with map or key_by."
+    )
+
+
+class FusedLoop:
+    def __init__(self, operations: Sequence[Operation], sink: Sink, task: TaskContext, index: int) -> None:
+        self._operations = operations
+        self._sink = sink
+        self._task = task
+        self._index = index
+        self._functions = [*(operation.function for operation in operations), *sink.functions]
+        self._guards: dict[int, RefillGuard] = {}
+        self._seen = 0
+        self._build(inline=False)
+
+    def _build(self, *, inline: bool) -> None:
+        sink = self._sink
+        kinds = [operation.kind for operation in self._operations]
+        arities = [1] * len(kinds) + [2, 1][: len(sink.functions)]
+        self._inlined = inline
+        built = build_loop(kinds, sink.kind, self._functions, arities, inline)
+        self._loop, self._arguments, self._lines = built
+
+    def slices(self, batch: Iterable[Any], count: int) -> Iterator[None]:
+        """Feeds `batch` to the sink, yielding whenever the time slice is over, and at the end."""
+        self._seen += count
+        if not self._inlined and self._seen > _INLINE_AFTER:
+            self._build(inline=True)
+        sink, ticker, user_code = self._sink, self._task.clock, self._task.user_code
+        helpers = (NOTHING, _SETTLED, self._iterate, refuse_awaitable, self._failed)
+        running = self._loop(ticker, sink.state, sink.limit, *helpers, *self._arguments, batch)
+        while True:
+            ticker.due = False
+            with user_code:
+                finished = next(running, True)
+            yield
+            if finished:
+                return
+
+    def _iterate(self, result: Any, step: int) -> Iterable[Any]:
+        if type(result) in _SETTLED:
+            return result  # type: ignore[no-any-return]
+        guard = self._guards.get(step) or self._guards.setdefault(step, RefillGuard())
+        if guard.probes <= 0:
+            return result  # type: ignore[no-any-return]
+        refuse_awaitable(result)
+        return guard.watch(result)
+
+    def _failed(self, error: BaseException) -> NoReturn:
+        entry = error.__traceback__
+        assert entry is not None
+        slot, line = divmod(entry.tb_lineno, LINES_PER_SLOT)
+        failure: BaseException = error
+        if slot:
+            step = slot - 1
+            error.with_traceback(_frame_of(self._functions[step], line, entry.tb_next))
+        else:
+            step, unpacks = self._lines[line]
+            if unpacks and isinstance(error, TypeError | ValueError) and entry.tb_next is None:
+                failure = not_a_pair(error)
+            elif step == len(self._operations) and entry.tb_next is None and "unhashable" in str(error):
+                failure = _unhashable(entry.tb_frame.f_locals) or error
+        if not isinstance(failure, asyncio.CancelledError):
+            failure = as_failure(failure)
+        if step < len(self._operations):
+            self._task.blame(failure, self._operations[step].origin, self._index)
+        raise failure from failure.__cause__
+
+
+def _unhashable(variables: dict[str, Any]) -> TypeError | None:
+    for name, value in variables.items():
+        if name.startswith("k") and name[-1].isdigit():
+            try:
+                hash(value)
+            except TypeError as error:
+                return unusable_key(type(value), f"is not hashable ({error})")
+    return None
+
+
+def _frame_of(function: Any, line: int, rest: TracebackType | None) -> TracebackType:
+    """The traceback entry that an inlined function would have had."""
+    code = function.__code__
+    stand_in = (lambda: sys._getframe()).__code__.replace(co_filename=code.co_filename, co_name=code.co_name)
+    return TracebackType(rest, FunctionType(stand_in, {"sys": sys})(), -1, line)

@@ -1,0 +1,106 @@
+"""Random selections. Each partition has its own seeded generator, so that a retry draws the same."""
+
+import math
+import random
+from collections.abc import Callable, Mapping
+from itertools import compress
+from typing import Any
+
+from aiordd.core.batches import Batches
+from aiordd.core.node import Node, Partition
+from aiordd.core.task import TaskContext
+from aiordd.fusion.loop import not_a_pair
+from aiordd.nodes.unary import Unary
+
+
+def fixed_seed(seed: int | None) -> int:
+    if seed is not None and not isinstance(seed, int):
+        raise TypeError(f"seed must be a whole number or None, not {seed!r}")
+    return random.SystemRandom().getrandbits(63) if seed is None else seed
+
+
+def generator(seed: int, index: int) -> random.Random:
+    return random.Random(f"{seed}/{index}")
+
+
+def check_fraction(fraction: Any, with_replacement: bool) -> None:
+    if not isinstance(with_replacement, bool):
+        raise TypeError(f"with_replacement comes first and must be True or False, not {with_replacement!r}")
+    if isinstance(fraction, bool) or not isinstance(fraction, int | float):
+        raise TypeError(f"a fraction must be a number, not {fraction!r}")
+    if not 0 <= fraction <= (1e9 if with_replacement else 1):
+        raise ValueError(
+            f"a fraction must be {'0 or more' if with_replacement else 'from 0 to 1'}, not {fraction}"
+        )
+
+
+def _poisson(mean: float, draw: Callable[[], float]) -> int:
+    """How many arrivals at rate 1 fall before `mean`."""
+    arrivals, time = 0, -math.log(1 - draw())
+    while time < mean:
+        arrivals += 1
+        time -= math.log(1 - draw())
+    return arrivals
+
+
+class Band(Unary[Any]):
+    """Keeps the records whose draw is from `low` up to `high`. Bands of one seed do not overlap."""
+
+    def __init__(self, parent: Node[Any], low: float, high: float, seed: int) -> None:
+        super().__init__(parent, keeps_keys=True)
+        self.low, self.high, self.seed = low, high, seed
+
+    async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Any]:
+        draw, low, high = generator(self.seed, split.index).random, self.low, self.high
+        async with self.read(split, task) as batches:
+            async for batch in batches:
+                yield [record for record in batch if low <= draw() < high]
+
+
+class Resample(Unary[Any]):
+    """Samples with replacement: each record comes a Poisson number of times."""
+
+    def __init__(self, parent: Node[Any], mean: float, seed: int) -> None:
+        super().__init__(parent, keeps_keys=True)
+        self.mean, self.seed = mean, seed
+
+    async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Any]:
+        if not self.mean:
+            return
+        gap = generator(self.seed, split.index).expovariate
+        position = gap(self.mean)
+        seen = 0
+        async with self.read(split, task) as batches:
+            async for batch in batches:
+                chosen = []
+                while position < seen + len(batch):
+                    chosen.append(batch[int(position) - seen])
+                    position += gap(self.mean)
+                seen += len(batch)
+                yield chosen
+
+
+class SampleByKey(Unary[Any]):
+    def __init__(self, parent: Node[Any], replace: bool, fractions: Mapping[Any, float], seed: int) -> None:
+        super().__init__(parent, keeps_keys=True)
+        self.replace, self.fractions, self.seed = replace, dict(fractions), seed
+
+    async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Any]:
+        draw, fractions = generator(self.seed, split.index).random, self.fractions
+        async with self.read(split, task) as batches:
+            async for batch in batches:
+                try:
+                    keys = [key for key, _ in batch]
+                except (TypeError, ValueError) as error:
+                    raise not_a_pair(error) from None
+                try:
+                    shares = [fractions[key] for key in keys]
+                except KeyError as error:
+                    error.add_note("sample_by_key needs a fraction for every key")
+                    raise
+                if self.replace:
+                    yield [
+                        r for r, mean in zip(batch, shares, strict=True) for _ in range(_poisson(mean, draw))
+                    ]
+                else:
+                    yield list(compress(batch, [draw() < share for share in shares]))

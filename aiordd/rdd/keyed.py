@@ -1,0 +1,355 @@
+"""Transformations that bring equal keys together, or put keys in order.
+
+Where one takes `num_partitions`, a Partitioner may stand in its place. With neither, it keeps a
+parent's partitioner, and so avoids that parent's shuffle, or else hashes into `default_parallelism`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+from aiordd.core.arguments import plain_functions
+from aiordd.core.dependency import Aggregator, KeyOrdering, Serializer
+from aiordd.core.node import Node
+from aiordd.core.partitioner import HashPartitioner, Partitioner, RangePartitioner
+from aiordd.nodes import pair_functions
+from aiordd.nodes.grouped import Grouped
+from aiordd.nodes.shuffled import CombinedInPlace, Shuffled
+from aiordd.rdd.base import T_co
+from aiordd.rdd.shapes import Shapes
+
+if TYPE_CHECKING:
+    from aiordd.rdd import RDD
+
+C = TypeVar("C")
+K = TypeVar("K")
+V = TypeVar("V")
+W = TypeVar("W")
+
+Partitions: TypeAlias = int | Partitioner | None
+PartitionFunc: TypeAlias = Callable[[Any], int] | None
+
+
+class Keyed(Shapes[T_co]):
+    def _placement(
+        self, wanted: Partitions, function: PartitionFunc = None, *others: Node[Any]
+    ) -> Partitioner:
+        if isinstance(wanted, Partitioner):
+            if function is not None:
+                raise ValueError("give a Partitioner or a partition_func, not both")
+            return wanted
+        existing = [node.partitioner for node in (self.node, *others) if node.partitioner is not None]
+        if wanted is None and function is None and existing:
+            return max(existing, key=lambda partitioner: partitioner.num_partitions)
+        return HashPartitioner(self._runner.default_parallelism if wanted is None else wanted, function)
+
+    def _combine(
+        self, aggregator: Aggregator, placement: Partitioner, serializer: Serializer | None
+    ) -> RDD[Any]:
+        if self.partitioner == placement:
+            return self._wrap(CombinedInPlace(self.node, aggregator))
+        return self._wrap(Shuffled(self.node, placement, aggregator, serializer=serializer))
+
+    def _cogroup(self, others: Sequence[Any], wanted: Partitions, serializer: Serializer | None) -> RDD[Any]:
+        nodes = [self._node_of(other) for other in others]
+        return self._wrap(Grouped([self.node, *nodes], self._placement(wanted, None, *nodes), serializer))
+
+    def partition_by(
+        self: Keyed[tuple[K, V]],
+        num_partitions: Partitions,
+        partition_func: PartitionFunc = None,
+        *,
+        serializer: Serializer | None = None,
+    ) -> RDD[tuple[K, V]]:
+        """Shuffles each pair to its key's partition, so that later steps by key need no shuffle.
+
+        >>> pairs = ctx.parallelize([(0, "a"), (1, "b"), (2, "c")])
+        >>> await pairs.partition_by(2, lambda key: key).glom().collect()
+        [[(0, 'a'), (2, 'c')], [(1, 'b')]]
+        """
+        placement = self._placement(num_partitions, partition_func)
+        placed = self.partitioner == placement
+        return self._wrap(self.node if placed else Shuffled(self.node, placement, serializer=serializer))
+
+    def combine_by_key(
+        self: Keyed[tuple[K, V]],
+        create_combiner: Callable[[V], C],
+        merge_value: Callable[[C, V], C],
+        merge_combiners: Callable[[C, C], C],
+        num_partitions: Partitions = None,
+        partition_func: PartitionFunc = None,
+        *,
+        serializer: Serializer | None = None,
+    ) -> RDD[tuple[K, C]]:
+        """Combines each key's values, before the shuffle and after it. One combined value must fit in memory.
+
+        >>> pairs = ctx.parallelize([("a", 1), ("a", 2)])
+        >>> await pairs.combine_by_key(str, lambda text, n: text + str(n), lambda a, b: a + b).collect()
+        [('a', '12')]
+        """
+        plain_functions(
+            create_combiner=create_combiner, merge_value=merge_value, merge_combiners=merge_combiners
+        )
+        aggregator = Aggregator(create_combiner, merge_value, merge_combiners)
+        return self._combine(aggregator, self._placement(num_partitions, partition_func), serializer)
+
+    def reduce_by_key(
+        self: Keyed[tuple[K, V]],
+        func: Callable[[V, V], V],
+        num_partitions: Partitions = None,
+        partition_func: PartitionFunc = None,
+        *,
+        serializer: Serializer | None = None,
+    ) -> RDD[tuple[K, V]]:
+        """Merges each key's values, in order, with an associative function. It shuffles.
+
+        >>> from operator import add
+        >>> sorted(await ctx.parallelize([("a", 1), ("b", 5), ("a", 2)]).reduce_by_key(add).collect())
+        [('a', 3), ('b', 5)]
+        """
+        plain_functions(func=func)
+        placement = self._placement(num_partitions, partition_func)
+        return self._combine(Aggregator(None, func, func), placement, serializer)
+
+    def aggregate_by_key(
+        self: Keyed[tuple[K, V]],
+        zero_value: C,
+        seq_func: Callable[[C, V], C],
+        comb_func: Callable[[C, C], C],
+        num_partitions: Partitions = None,
+        partition_func: PartitionFunc = None,
+        *,
+        serializer: Serializer | None = None,
+    ) -> RDD[tuple[K, C]]:
+        """Adds each key's values to its own copy of `zero_value`, and merges the partial results.
+
+        >>> pairs = ctx.parallelize([("a", 1), ("a", 1), ("a", 2)])
+        >>> await pairs.aggregate_by_key(set(), lambda seen, n: seen | {n}, set.union).collect()
+        [('a', {1, 2})]
+        """
+        plain_functions(seq_func=seq_func, comb_func=comb_func)
+        aggregator = Aggregator(pair_functions.starting_from(zero_value, seq_func), seq_func, comb_func)
+        return self._combine(aggregator, self._placement(num_partitions, partition_func), serializer)
+
+    def fold_by_key(
+        self: Keyed[tuple[K, V]],
+        zero_value: V,
+        func: Callable[[V, V], V],
+        num_partitions: Partitions = None,
+        partition_func: PartitionFunc = None,
+        *,
+        serializer: Serializer | None = None,
+    ) -> RDD[tuple[K, V]]:
+        """`aggregate_by_key` with one function. `zero_value` must be neutral, as it may be used many times.
+
+        >>> await ctx.parallelize([("a", 3), ("a", 7)]).fold_by_key(0, max).collect()
+        [('a', 7)]
+        """
+        return self.aggregate_by_key(
+            zero_value, func, func, num_partitions, partition_func, serializer=serializer
+        )
+
+    def group_by_key(
+        self: Keyed[tuple[K, V]],
+        num_partitions: Partitions = None,
+        partition_func: PartitionFunc = None,
+        *,
+        serializer: Serializer | None = None,
+    ) -> RDD[tuple[K, Sequence[V]]]:
+        """Each key's values, in order: a list, or a read-only sequence on disk if they had to spill.
+
+        >>> await ctx.parallelize([("a", 1), ("a", 2)]).group_by_key().collect()
+        [('a', [1, 2])]
+        """
+        return self._wrap(Grouped([self.node], self._placement(num_partitions, partition_func), serializer))
+
+    def group_by(
+        self,
+        f: Callable[[T_co], K],
+        num_partitions: Partitions = None,
+        partition_func: PartitionFunc = None,
+        *,
+        serializer: Serializer | None = None,
+    ) -> RDD[tuple[K, Sequence[T_co]]]:
+        """`key_by(f)`, then `group_by_key`.
+
+        >>> sorted(await ctx.range(5).group_by(lambda n: n % 2).collect())
+        [(0, [0, 2, 4]), (1, [1, 3])]
+        """
+        return self.key_by(f).group_by_key(num_partitions, partition_func, serializer=serializer)
+
+    def distinct(self, num_partitions: int | None = None) -> RDD[T_co]:
+        """The first of each set of equal records, which must be usable as keys. It shuffles.
+
+        >>> sorted(await ctx.parallelize([2, 1, 2]).distinct().collect())
+        [1, 2]
+        """
+        return self.map(pair_functions.as_key).reduce_by_key(pair_functions.first_of, num_partitions).keys()
+
+    def cogroup(
+        self: Keyed[tuple[K, V]],
+        other: RDD[tuple[K, W]],
+        num_partitions: Partitions = None,
+        *,
+        serializer: Serializer | None = None,
+    ) -> RDD[tuple[K, tuple[Sequence[V], Sequence[W]]]]:
+        """For each key of either RDD, its values in this one and its values in the other.
+
+        >>> await ctx.parallelize([("a", 1)]).cogroup(ctx.parallelize([("a", 2), ("a", 3)])).collect()
+        [('a', ([1], [2, 3]))]
+        """
+        return self._cogroup([other], num_partitions, serializer)
+
+    def group_with(
+        self: Keyed[tuple[K, Any]], other: RDD[tuple[K, Any]], *others: RDD[tuple[K, Any]]
+    ) -> RDD[tuple[K, tuple[Sequence[Any], ...]]]:
+        """`cogroup` over any number of RDDs.
+
+        >>> pairs = ctx.parallelize([("a", 1)])
+        >>> await pairs.group_with(pairs, ctx.empty_rdd()).collect()
+        [('a', ([1], [1], []))]
+        """
+        return self._cogroup([other, *others], None, None)
+
+    def join(
+        self: Keyed[tuple[K, V]],
+        other: RDD[tuple[K, W]],
+        num_partitions: Partitions = None,
+        *,
+        serializer: Serializer | None = None,
+    ) -> RDD[tuple[K, tuple[V, W]]]:
+        """A row for each pair of values that share a key. A side that is already in place is not shuffled.
+
+        >>> await ctx.parallelize([("a", 1), ("b", 2)]).join(ctx.parallelize([("a", "x")])).collect()
+        [('a', (1, 'x'))]
+        """
+        return self._cogroup([other], num_partitions, serializer).flat_map_values(pair_functions.inner)
+
+    def left_outer_join(
+        self: Keyed[tuple[K, V]],
+        other: RDD[tuple[K, W]],
+        num_partitions: Partitions = None,
+        *,
+        serializer: Serializer | None = None,
+    ) -> RDD[tuple[K, tuple[V, W | None]]]:
+        """`join`, keeping this RDD's unmatched pairs with None beside them.
+
+        >>> await ctx.parallelize([("b", 2)]).left_outer_join(ctx.parallelize([("a", "x")])).collect()
+        [('b', (2, None))]
+        """
+        return self._cogroup([other], num_partitions, serializer).flat_map_values(pair_functions.left_outer)
+
+    def right_outer_join(
+        self: Keyed[tuple[K, V]],
+        other: RDD[tuple[K, W]],
+        num_partitions: Partitions = None,
+        *,
+        serializer: Serializer | None = None,
+    ) -> RDD[tuple[K, tuple[V | None, W]]]:
+        """`join`, keeping the other RDD's unmatched pairs with None beside them.
+
+        >>> await ctx.parallelize([("b", 2)]).right_outer_join(ctx.parallelize([("a", "x")])).collect()
+        [('a', (None, 'x'))]
+        """
+        return self._cogroup([other], num_partitions, serializer).flat_map_values(pair_functions.right_outer)
+
+    def full_outer_join(
+        self: Keyed[tuple[K, V]],
+        other: RDD[tuple[K, W]],
+        num_partitions: Partitions = None,
+        *,
+        serializer: Serializer | None = None,
+    ) -> RDD[tuple[K, tuple[V | None, W | None]]]:
+        """`join`, keeping the unmatched pairs of both sides.
+
+        >>> sorted(await ctx.parallelize([("b", 2)]).full_outer_join(ctx.parallelize([("a", "x")])).collect())
+        [('a', (None, 'x')), ('b', (2, None))]
+        """
+        return self._cogroup([other], num_partitions, serializer).flat_map_values(pair_functions.full_outer)
+
+    def subtract_by_key(
+        self: Keyed[tuple[K, V]], other: RDD[tuple[K, Any]], num_partitions: Partitions = None
+    ) -> RDD[tuple[K, V]]:
+        """The pairs whose key is not in the other RDD.
+
+        >>> await ctx.parallelize([("a", 1), ("b", 2)]).subtract_by_key(ctx.parallelize([("a", 9)])).collect()
+        [('b', 2)]
+        """
+        return self._cogroup([other], num_partitions, None).flat_map_values(pair_functions.only_left)
+
+    def subtract(self, other: RDD[Any], num_partitions: int | None = None) -> RDD[T_co]:
+        """The records that are not in the other RDD, with their duplicates. It shuffles.
+
+        >>> await ctx.parallelize([1, 1, 2]).subtract(ctx.parallelize([2])).collect()
+        [1, 1]
+        """
+        unwanted = self._wrap(self._node_of(other)).map(pair_functions.as_key)
+        return self.map(pair_functions.as_both).subtract_by_key(unwanted, num_partitions).values()
+
+    def intersection(self, other: RDD[Any]) -> RDD[T_co]:
+        """The records that are in both RDDs, once each. It shuffles.
+
+        >>> await ctx.parallelize([1, 2, 2]).intersection(ctx.parallelize([2, 3])).collect()
+        [2]
+        """
+        theirs = self._wrap(self._node_of(other)).map(pair_functions.as_key)
+        return self.map(pair_functions.as_key).cogroup(theirs).filter(pair_functions.in_both).keys()
+
+    def sort_by_key(
+        self: Keyed[tuple[K, V]],
+        ascending: bool = True,
+        num_partitions: int | None = None,
+        keyfunc: Callable[[K], Any] | None = None,
+        *,
+        serializer: Serializer | None = None,
+    ) -> RDD[tuple[K, V]]:
+        """Sorts by key, or by `keyfunc(key)`, across partitions. It is stable, and computes its input once.
+
+        >>> await ctx.parallelize([("b", 1), ("a", 2), ("b", 0)]).sort_by_key().collect()
+        [('a', 2), ('b', 1), ('b', 0)]
+        """
+        count = self._runner.default_parallelism if num_partitions is None else num_partitions
+        ranges = RangePartitioner(count, ascending=ascending, key=keyfunc)
+        return self.repartition_and_sort_within_partitions(
+            ranges, None, ascending, keyfunc, serializer=serializer
+        )
+
+    def sort_by(
+        self,
+        keyfunc: Callable[[T_co], Any],
+        ascending: bool = True,
+        num_partitions: int | None = None,
+        *,
+        serializer: Serializer | None = None,
+    ) -> RDD[T_co]:
+        """Sorts the records by `keyfunc(record)`. It is stable.
+
+        >>> await ctx.parallelize(["ccc", "a", "bb"]).sort_by(len, ascending=False).collect()
+        ['ccc', 'bb', 'a']
+        """
+        return self.key_by(keyfunc).sort_by_key(ascending, num_partitions, serializer=serializer).values()
+
+    def repartition_and_sort_within_partitions(
+        self: Keyed[tuple[K, V]],
+        num_partitions: Partitions = None,
+        partition_func: PartitionFunc = None,
+        ascending: bool = True,
+        keyfunc: Callable[[K], Any] | None = None,
+        *,
+        serializer: Serializer | None = None,
+    ) -> RDD[tuple[K, V]]:
+        """`partition_by`, with each partition sorted by key.
+
+        >>> pairs = ctx.parallelize([(3, "a"), (2, "b"), (1, "c")])
+        >>> await pairs.repartition_and_sort_within_partitions(2, lambda key: key).glom().collect()
+        [[(2, 'b')], [(1, 'c'), (3, 'a')]]
+        """
+        if not isinstance(ascending, bool):
+            raise TypeError(
+                f"ascending must be True or False, not {ascending!r}; a function goes in keyfunc="
+            )
+        if keyfunc is not None:
+            plain_functions(keyfunc=keyfunc)
+        placement, ordering = self._placement(num_partitions, partition_func), KeyOrdering(ascending, keyfunc)
+        return self._wrap(Shuffled(self.node, placement, ordering=ordering, serializer=serializer))

@@ -1,0 +1,172 @@
+"""Transformations that select, combine or repartition records, whatever they hold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from aiordd.core.arguments import plain_functions, whole_number
+from aiordd.nodes.combining import Cartesian, Coalesce, Union, Zip
+from aiordd.nodes.piped import Piped
+from aiordd.nodes.reshaping import Chunks, Numbered
+from aiordd.nodes.sampling import Band, Resample, SampleByKey, check_fraction, fixed_seed
+from aiordd.nodes.shuffled import Repartitioned
+from aiordd.rdd.base import T_co
+from aiordd.rdd.steps import Steps
+
+if TYPE_CHECKING:
+    from aiordd.rdd import RDD
+
+K = TypeVar("K")
+U = TypeVar("U")
+V = TypeVar("V")
+
+
+class Shapes(Steps[T_co]):
+    def glom(self) -> RDD[list[T_co]]:
+        """Each partition as one list, which must fit in memory.
+
+        >>> await ctx.range(4, num_slices=2).glom().collect()
+        [[0, 1], [2, 3]]
+        """
+        return self._wrap(Chunks(self.node, None))
+
+    def key_by(self, f: Callable[[T_co], K]) -> RDD[tuple[K, T_co]]:
+        """Pairs each record with the key that `f` gives it.
+
+        >>> await ctx.parallelize(["ab", "c"]).key_by(len).collect()
+        [(2, 'ab'), (1, 'c')]
+        """
+        plain_functions(f=f)
+        return self._step("key_by", f, {})
+
+    def keys(self: Shapes[tuple[K, Any]]) -> RDD[K]:
+        """The key of each pair.
+
+        >>> await ctx.parallelize([("a", 1)]).keys().collect()
+        ['a']
+        """
+        return self._step("keys", bool, {})
+
+    def values(self: Shapes[tuple[Any, V]]) -> RDD[V]:
+        """The value of each pair.
+
+        >>> await ctx.parallelize([("a", 1)]).values().collect()
+        [1]
+        """
+        return self._step("values", bool, {})
+
+    def union(self, other: RDD[U]) -> RDD[T_co | U]:
+        """This RDD's partitions and then the other's, with duplicates. Also written `a + b`.
+
+        >>> await ctx.range(2).union(ctx.range(2)).collect()
+        [0, 1, 0, 1]
+        """
+        return self._wrap(Union([self.node, self._node_of(other)]))
+
+    def __add__(self, other: RDD[U]) -> RDD[T_co | U]:
+        return self.union(other)
+
+    def zip(self, other: RDD[U]) -> RDD[tuple[T_co, U]]:
+        """Pairs records by position. Both need the same number of partitions, and of records in each.
+
+        >>> numbers = ctx.range(3)
+        >>> await numbers.zip(numbers.map(str)).collect()
+        [(0, '0'), (1, '1'), (2, '2')]
+        """
+        return self._wrap(Zip(self.node, self._node_of(other)))
+
+    def zip_with_index(self) -> RDD[tuple[T_co, int]]:
+        """Pairs each record with its position. The first action on it also counts the partitions.
+
+        >>> await ctx.parallelize("ab", 2).zip_with_index().collect()
+        [('a', 0), ('b', 1)]
+        """
+        return self._wrap(Numbered(self.node, consecutive=True))
+
+    def zip_with_unique_id(self) -> RDD[tuple[T_co, int]]:
+        """Pairs each record with an id, without counting first: partition k of n has k, k + n, and so on.
+
+        >>> await ctx.parallelize("abcd", 2).zip_with_unique_id().collect()
+        [('a', 0), ('b', 2), ('c', 1), ('d', 3)]
+        """
+        return self._wrap(Numbered(self.node, consecutive=False))
+
+    def cartesian(self, other: RDD[U]) -> RDD[tuple[T_co, U]]:
+        """Every pair of a record from this RDD and one from the other.
+
+        >>> await ctx.range(2, num_slices=1).cartesian(ctx.parallelize("ab", 1)).collect()
+        [(0, 'a'), (0, 'b'), (1, 'a'), (1, 'b')]
+        """
+        return self._wrap(Cartesian(self.node, self._node_of(other)))
+
+    def coalesce(self, num_partitions: int, shuffle: bool = False) -> RDD[T_co]:
+        """Joins neighbouring partitions down to `num_partitions`, in order. With `shuffle`, `repartition`.
+
+        >>> await ctx.range(4, num_slices=4).coalesce(2).glom().collect()
+        [[0, 1], [2, 3]]
+        """
+        count = whole_number("num_partitions", num_partitions)
+        return self._wrap(Repartitioned(self.node, count) if shuffle else Coalesce(self.node, count))
+
+    def repartition(self, num_partitions: int) -> RDD[T_co]:
+        """Deals the records evenly into `num_partitions`, by a shuffle.
+
+        >>> await ctx.range(6, num_slices=1).repartition(3).glom().map(len).collect()
+        [2, 2, 2]
+        """
+        return self.coalesce(num_partitions, shuffle=True)
+
+    def sample(self, with_replacement: bool, fraction: float, seed: int | None = None) -> RDD[T_co]:
+        """Takes each record with probability `fraction`; with replacement, that many times on average.
+
+        Every action on the result sees the same records.
+
+        >>> 400 < await ctx.range(1000).sample(False, 0.5, seed=1).count() < 600
+        True
+        """
+        check_fraction(fraction, with_replacement)
+        if with_replacement:
+            return self._wrap(Resample(self.node, fraction, fixed_seed(seed)))
+        return self._wrap(Band(self.node, 0, fraction, fixed_seed(seed)))
+
+    def sample_by_key(
+        self: Shapes[tuple[K, V]],
+        with_replacement: bool,
+        fractions: Mapping[K, float],
+        seed: int | None = None,
+    ) -> RDD[tuple[K, V]]:
+        """`sample`, with a fraction for each key.
+
+        >>> await ctx.parallelize([("a", 1), ("b", 2)]).sample_by_key(False, {"a": 1, "b": 0}).collect()
+        [('a', 1)]
+        """
+        for fraction in fractions.values():
+            check_fraction(fraction, with_replacement)
+        return self._wrap(SampleByKey(self.node, with_replacement, fractions, fixed_seed(seed)))
+
+    def random_split(self, weights: Sequence[float], seed: int | None = None) -> list[RDD[T_co]]:
+        """Splits the records at random, in proportion to `weights`. Each record is in exactly one part.
+
+        >>> train, test = ctx.range(100).random_split([4, 1], seed=1)
+        >>> await train.count() + await test.count()
+        100
+        """
+        if not all(0 <= weight < float("inf") for weight in weights) or not sum(weights):
+            raise ValueError(f"weights must be 0 or more, and not all 0; not {weights!r}")
+        shared_seed, totals = fixed_seed(seed), [0, *accumulate(weights)]
+        edges = pairwise(total / totals[-1] for total in totals)
+        return [self._wrap(Band(self.node, low, high, shared_seed)) for low, high in edges]
+
+    def pipe(
+        self, command: str | Sequence[str], env: Mapping[str, str] | None = None, check_code: bool = True
+    ) -> RDD[str]:
+        """Writes each partition to a command as lines of UTF-8, and gives the lines that it prints.
+
+        A string is split as a shell would split it, but no shell runs it. `env` adds to the environment.
+
+        >>> await ctx.parallelize(["a", "b"]).pipe("tr a-z A-Z").collect()
+        ['A', 'B']
+        """
+        return self._wrap(Piped(self.node, command, env, check_code))

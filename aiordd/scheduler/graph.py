@@ -1,0 +1,101 @@
+"""The scheduler's picture of the work: stages, their tasks, and the jobs that want them."""
+
+from __future__ import annotations
+
+import enum
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
+
+if TYPE_CHECKING:
+    from aiordd.scheduler.placement import Slots, Worker
+
+
+class State(enum.Enum):
+    UNWANTED = enum.auto()
+    TO_PLAN = enum.auto()
+    WAITING = enum.auto()
+    READY = enum.auto()
+    RUNNING = enum.auto()
+    DONE = enum.auto()
+
+
+@dataclass
+class Plan:
+    """What one task needs, and how it behaves."""
+
+    needs: list[Task] = field(default_factory=list)
+    hosts: Sequence[str] = ()
+    # If not 0, this many of the stage's tasks run at once, in place of one for each worker.
+    width: int = 0
+    indeterminate: bool = False
+    replayable: bool = True
+
+    def preferred_hosts(self) -> Sequence[str]:
+        return self.hosts
+
+
+class Stage:
+    """Tasks that each make one block or, in a job's last stage, one partition of its result."""
+
+    def __init__(self, stage_id: int, size: int, plan: Callable[[int, Job], Plan]) -> None:
+        self.id = stage_id
+        self.size = size
+        self.plan = plan
+        self.tasks: dict[int, Task] = {}
+        # Done when all the others are. Reducers wait for it, so edges number M + R and not M x R.
+        self.whole = Task(self, -1)
+        self.finished = 0
+        self.job: Job | None = None
+
+    def task(self, index: int) -> Task:
+        return self.tasks.get(index) or self.tasks.setdefault(index, Task(self, index))
+
+
+class Task:
+    def __init__(self, stage: Stage, index: int) -> None:
+        self.stage = stage
+        self.index = index
+        self.state = State.UNWANTED
+        # Dicts serve as ordered sets, so that the same events give the same commands.
+        self.waiters: dict[Task | Job, None] = {}
+        self.missing: dict[Task, None] = {}
+        self.readers: WeakSet[Task] | None = None
+        self.owner: Job | None = None
+        self.plan: Plan | None = None
+        self.run: Run | None = None
+        self.output: Any = None
+        self.attempts = 0
+        self.crashes = 0
+        self.lost = False
+        self.indeterminate = False
+        self.replayable = True
+
+    def __repr__(self) -> str:
+        return f"<Task {self.stage.id}.{self.index} {self.state.name}>"
+
+
+class Job:
+    """One request for results. It pays, in slots, for the tasks that it was first to want."""
+
+    slots: Slots
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+        stage.job = self
+        self.agenda: deque[Task] = deque()
+        self.owned: dict[Task, None] = {}
+        self.losses: dict[Task, int] = {}
+
+
+@dataclass(eq=False)
+class Run:
+    """One attempt at a task."""
+
+    task: Task
+    plan: Plan
+    job: Job
+    worker: Worker
+    attempt: int

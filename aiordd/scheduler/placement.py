@@ -1,0 +1,133 @@
+"""Chooses a worker for each ready task.
+
+Each job has a slot on every worker, and a worker shares its time between the tasks that it has. So a
+small job never queues behind a large one. Tasks that mostly wait take no slot: their stage's width
+limits them. A task with preferred hosts waits for one of them until the locality wait is over.
+No choice looks at more than a few workers, so the cost of a task does not grow with the cluster.
+"""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from operator import attrgetter
+
+from aiordd.scheduler.graph import Run, Stage, Task
+
+_CANDIDATES = 16
+
+
+@dataclass(eq=False)
+class Worker:
+    id: str
+    hosts: Sequence[str] = ()
+    load: int = 0
+
+
+def _least_loaded(workers: Iterable[Worker]) -> Worker | None:
+    return min(islice(workers, _CANDIDATES), key=attrgetter("load"), default=None)
+
+
+class Cluster:
+    def __init__(self) -> None:
+        self.workers: dict[str, Worker] = {}
+        self.by_host: defaultdict[str, list[Worker]] = defaultdict(list)
+        self._rota: deque[Worker] = deque()
+
+    def add(self, worker: Worker) -> None:
+        self.workers[worker.id] = worker
+        self._rota.append(worker)
+        for host in worker.hosts:
+            self.by_host[host].append(worker)
+
+    def remove(self, worker_id: str) -> Worker:
+        worker = self.workers.pop(worker_id)
+        self._rota.remove(worker)
+        for host in worker.hosts:
+            self.by_host[host].remove(worker)
+        return worker
+
+    def useful(self, hosts: Sequence[str]) -> list[str]:
+        """The hosts worth waiting for: none if no worker is on them, or if every worker is."""
+        counts = {host: len(self.by_host.get(host, ())) for host in hosts}
+        return [] if len(self.workers) in counts.values() else [host for host in counts if counts[host]]
+
+    def pick(self, hosts: Sequence[str]) -> Worker | None:
+        self._rota.rotate(-1)
+        return _least_loaded(w for host in hosts for w in self.by_host.get(host, ())) or _least_loaded(
+            self._rota
+        )
+
+
+class Slots:
+    """One job's ready tasks and free slots. Queues may hold tasks that are no longer ready."""
+
+    def __init__(self, cluster: Cluster, is_ready: Callable[[Task], bool]) -> None:
+        self._cluster = cluster
+        self._is_ready = is_ready
+        self._free = dict.fromkeys(cluster.workers.values())
+        self._anywhere: deque[Task] = deque()
+        self._local: defaultdict[str, deque[Task]] = defaultdict(deque)
+        # Hosts that may have both a free slot and a task that prefers them.
+        self._promising: dict[str, None] = {}
+        self._wide: dict[Stage, deque[Task]] = {}
+        self._wide_running: Counter[Stage] = Counter()
+
+    def free(self, worker: Worker) -> None:
+        if self._cluster.workers.get(worker.id) is worker:
+            self._free[worker] = None
+            self._promising.update(dict.fromkeys(host for host in worker.hosts if host in self._local))
+
+    def forget(self, worker: Worker) -> None:
+        self._free.pop(worker, None)
+
+    def queue(self, task: Task, *, patient: bool = True) -> bool:
+        """Returns whether the task now waits for a preferred host."""
+        assert task.plan is not None
+        if task.plan.width:
+            self._wide.setdefault(task.stage, deque()).append(task)
+            return False
+        hosts = self._cluster.useful(task.plan.preferred_hosts()) if patient else []
+        for host in hosts:
+            self._local[host].append(task)
+            self._promising[host] = None
+        if not hosts:
+            self._anywhere.append(task)
+        return bool(hosts)
+
+    def _head(self, queue: deque[Task]) -> Task | None:
+        while queue and not self._is_ready(queue[0]):
+            queue.popleft()
+        return queue[0] if queue else None
+
+    def choose(self) -> tuple[Task, Worker] | None:
+        """A task that can start now. It stays queued until it stops being ready."""
+        while self._promising:
+            host = next(reversed(self._promising))
+            task = self._head(self._local[host])
+            worker = _least_loaded(w for w in self._cluster.by_host[host] if w in self._free)
+            if task and worker:
+                return task, worker
+            del self._promising[host]
+        if (task := self._head(self._anywhere)) and (worker := _least_loaded(reversed(self._free))):
+            return task, worker
+        for stage, queue in list(self._wide.items()):
+            if (task := self._head(queue)) is None:
+                del self._wide[stage]
+            elif task.plan and self._wide_running[stage] < task.plan.width:
+                return (task, worker) if (worker := self._cluster.pick(task.plan.preferred_hosts())) else None
+        return None
+
+    def occupy(self, run: Run) -> None:
+        run.worker.load += 1
+        if run.plan.width:
+            self._wide_running[run.task.stage] += 1
+        else:
+            del self._free[run.worker]
+
+    def vacate(self, run: Run) -> None:
+        run.worker.load -= 1
+        if run.plan.width:
+            self._wide_running[run.task.stage] -= 1
+        else:
+            self.free(run.worker)

@@ -1,0 +1,194 @@
+"""Where a job's result goes: into lists, or through a stream to a reader."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from aiordd.core.errors import DataLostError, ResultTooLargeError
+from aiordd.core.node import Ledger, Node, new_id
+from aiordd.scheduler.graph import Job, Plan, Stage
+
+if TYPE_CHECKING:
+    from aiordd.scheduler.action import Action
+    from aiordd.scheduler.attempt import Attempt
+
+Accept = Callable[[Sequence[Any]], Awaitable[None]]
+
+
+class Results(Job):
+    def __init__(self, action: Action, node: Node[Any], partitions: Sequence[int]) -> None:
+        super().__init__(Stage(new_id(), len(partitions), self._plan))
+        self.action = action
+        self.node = node
+        self.partitions = partitions
+        self.outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def _plan(self, index: int, job: Job) -> Plan:
+        return self.action.runner.stages.plan(self.node, index, job)
+
+    def hold(self, ledger: Ledger) -> None:
+        self.action.hold(ledger)
+
+    def abort(self, error: BaseException) -> None:
+        if not self.outcome.done():
+            self.outcome.set_exception(error)
+
+    def dissolve(self) -> None:
+        """The scheduler's objects form cycles, which must not keep the RDD and its records alive."""
+        self.stage.tasks.clear()
+        del self.action, self.node
+
+    def start(self) -> None:
+        raise NotImplementedError
+
+    def receiver(self, attempt: Attempt) -> Accept:
+        raise NotImplementedError
+
+    def deliver(self, partition: int) -> None:
+        raise NotImplementedError
+
+    def retract(self, partition: int) -> None:
+        raise NotImplementedError
+
+
+def _rough_size(record: Any, depth: int = 3) -> int:
+    """About a record's pickled size, for results that were made on the loop and never pickled."""
+    if isinstance(record, dict | list | tuple | set) and record and depth:
+        members = list(islice(record.values() if isinstance(record, dict) else record, 8))
+        return sum(_rough_size(member, depth - 1) for member in members) * len(record) // len(members)
+    return max(sys.getsizeof(record) - 24, 2)
+
+
+class Gathered(Results):
+    def __init__(self, action: Action, node: Node[Any], partitions: Sequence[int]) -> None:
+        super().__init__(action, node, partitions)
+        self.batches: dict[int, list[Sequence[Any]]] = {}
+        self._sizes: dict[int, int] = {}
+        self._pending = set(partitions)
+
+    def start(self) -> None:
+        for partition in self.partitions:
+            self.action.runner.machine.request(self, partition)
+
+    def receiver(self, attempt: Attempt) -> Accept:
+        partition, action, root = attempt.partition_id, self.action, self.node
+        self.retract(partition)
+        batches = self.batches[partition] = []
+
+        async def accept(batch: Sequence[Any]) -> None:
+            if root.on == "workers":
+                size = attempt.streams[0].frame_size
+            else:
+                sample = batch[:: len(batch) // 4 + 1]
+                size = sum(map(_rough_size, sample)) * len(batch) // len(sample)
+            self._sizes[partition] = self._sizes.get(partition, 0) + size
+            action.result_size += size
+            if action.result_size > (limit := action.runner.max_result_size):
+                raise ResultTooLargeError(
+                    f"the result is over max_result_size ({limit:,} bytes). Read it piece by piece with "
+                    "rdd.stream(), save it to files, or raise Context(max_result_size=...)."
+                )
+            batches.append(batch)
+
+        return accept
+
+    def deliver(self, partition: int) -> None:
+        self._pending.discard(partition)
+        if not self._pending and not self.outcome.done():
+            self.outcome.set_result(None)
+
+    def retract(self, partition: int) -> None:
+        self._pending.add(partition)
+        self.action.result_size -= self._sizes.pop(partition, 0)
+
+    def dissolve(self) -> None:
+        super().dissolve()
+        self.batches = {}
+
+
+class Outlet:
+    """The few batches between a streamed job and its reader."""
+
+    def __init__(self) -> None:
+        self.batches: deque[Sequence[Any]] = deque()
+        self._changed = asyncio.Event()
+
+    def notify(self, _: object = None) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    async def changed(self) -> None:
+        await self._changed.wait()
+
+
+class Streamed(Results):
+    """Asks for a few partitions ahead of the reader. Those always run, or one could block an earlier one."""
+
+    def __init__(
+        self, action: Action, node: Node[Any], partitions: Sequence[int], outlet: Outlet, ordered: bool
+    ) -> None:
+        super().__init__(action, node, partitions)
+        self._outlet = outlet
+        self._ordered = ordered
+        self._width = 1
+        self._requested = self._head = 0
+        self._complete: set[int] = set()
+        self._passed: dict[int, int] = {}
+
+    def _plan(self, index: int, job: Job) -> Plan:
+        plan = super()._plan(index, job)
+        self._width = plan.width or len(self.action.runner.connections) or 1
+        plan.width = sys.maxsize
+        self.action.runner.soon(self.start)
+        return plan
+
+    def start(self) -> None:
+        behind = self._head if self._ordered else len(self._complete)
+        while not self.outcome.done() and self._requested < min(behind + self._width, len(self.partitions)):
+            self.action.runner.machine.request(self, self._requested)
+            self._requested += 1
+
+    def receiver(self, attempt: Attempt) -> Accept:
+        partition, outlet = attempt.partition_id, self._outlet
+        repeated = self._passed.get(partition, 0)
+        if attempt.recipe.indeterminate:
+            self.retract(partition)
+
+        async def accept(batch: Sequence[Any]) -> None:
+            nonlocal repeated
+            if repeated:
+                batch, repeated = batch[repeated:], max(repeated - len(batch), 0)
+            while self._ordered and partition != self._head:
+                await outlet.changed()
+            if batch and not self.outcome.done():
+                self._passed[partition] = self._passed.get(partition, 0) + len(batch)
+                outlet.batches.append(batch)
+                outlet.notify()
+            while outlet.batches:
+                await outlet.changed()
+
+        return accept
+
+    def deliver(self, partition: int) -> None:
+        self._complete.add(partition)
+        while self._head in self._complete:
+            self._head += 1
+        if self._head == len(self.partitions) and not self.outcome.done():
+            self.outcome.set_result(None)
+        self._outlet.notify()
+        self.start()
+
+    def retract(self, partition: int) -> None:
+        if partition in self._passed or partition < self._head:
+            self.abort(
+                DataLostError(
+                    f"a fault undid partition {partition} after some of it was streamed, and its async steps "
+                    "may now give other records. Start the stream again, or use collect(), which recovers."
+                )
+            )
+        self._complete.discard(partition)

@@ -1,0 +1,83 @@
+"""Pickles records. Exact types survive, and a class that travels by value comes home as itself."""
+
+import functools
+import io
+import pickle
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import cloudpickle
+
+from aiordd.core.errors import ShippingError
+
+# Classes that cannot be imported, such as those of `__main__`, by where they were defined.
+_native: WeakSet[type] = WeakSet()
+_foreign: WeakSet[type] = WeakSet()
+_definitions: WeakKeyDictionary[type, bytes] = WeakKeyDictionary()
+
+
+def _fill_class(cls: type, packed: tuple[Callable[[type, Any], None], Any, bool]) -> None:
+    # cloudpickle alone would overwrite the service's own class with the copy that a worker returns.
+    fill, state, refresh = packed
+    if cls not in _native and (refresh or cls not in _foreign):
+        _foreign.add(cls)
+        fill(cls, state)
+
+
+class ClassSafePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    refreshes_classes = False
+
+    def __init__(self, file: io.BytesIO) -> None:
+        # A dict, since cloudpickle's ChainMap costs a Python call and an exception for each object.
+        own, registered = cloudpickle.Pickler.dispatch_table.maps
+        self.dispatch_table = {**registered, **own}
+        super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, type) and reduced is not NotImplemented and len(reduced) == 6:
+            if obj not in _foreign:
+                _native.add(obj)
+            make, args, state, _, _, fill = reduced
+            return make, args, (fill, state, self.refreshes_classes), None, None, _fill_class
+        return reduced
+
+    @classmethod
+    def pickled(cls, obj: object) -> bytes:
+        file = io.BytesIO()
+        cls(file).dump(obj)
+        return file.getvalue()
+
+
+@functools.lru_cache(maxsize=256)
+def _load_class(definition: bytes) -> Any:
+    return pickle.loads(definition)
+
+
+class RecordPickler(ClassSafePickler):
+    """Defines a class once, not again for each of the thousands of frames that hold its records."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if not isinstance(obj, (type, FunctionType)):
+            return NotImplemented
+        if isinstance(obj, type) and obj in _definitions:
+            return _load_class, (_definitions[obj],)
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, type) and reduced is not NotImplemented and len(reduced) == 6:
+            _definitions[obj] = ClassSafePickler.pickled(obj)
+            return _load_class, (_definitions[obj],)
+        return reduced
+
+
+def dumps(records: object) -> bytes:
+    try:
+        return RecordPickler.pickled(records)
+    except (TypeError, pickle.PicklingError) as error:
+        way_out = (
+            "Await it instead: make the step an `async def`, or give it concurrency=."
+            if "coroutine" in str(error)
+            else "Turn it into plain data in the step that makes it."
+        )
+        raise ShippingError(f"a record cannot travel between processes: {error}. {way_out}") from error

@@ -1,0 +1,97 @@
+"""A client or a model that each worker opens once and closes at shutdown."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
+from typing import Any, Generic, TypeVar
+
+from aiordd.core.arguments import any_function
+from aiordd.core.errors import log
+from aiordd.core.lifetimes import Once
+from aiordd.core.node import new_id
+from aiordd.core.task import current_task
+from aiordd.shipping.parcel import unpacking
+
+T = TypeVar("T")
+
+
+class Resource(Generic[T]):
+    """Made by `aiordd.resource`."""
+
+    def __init__(self, factory: Callable[[], Any], resource_id: int) -> None:
+        self.factory = factory
+        self.id = resource_id
+
+    @property
+    def value(self) -> T:
+        """What the context manager gave, in a function that runs in a worker."""
+        values = _resources().values
+        if self.id not in values:
+            raise RuntimeError("in a step that runs in the service, use `await resource.get()`")
+        return values[self.id]  # type: ignore[no-any-return]
+
+    async def get(self) -> T:
+        """As `value`, in any async step. In the service, the context enters it once."""
+        await _resources().enter(self)
+        return self.value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (self.factory, self.id)
+
+
+def _received(factory: Callable[[], Any], resource_id: int) -> Resource[Any]:
+    received: Resource[Any] = Resource(factory, resource_id)
+    unpacking.get().resources.append(received)
+    return received
+
+
+def _resources() -> Resources:
+    if (task := current_task.get()) is None:
+        raise RuntimeError("a resource is open only inside the functions of a job")
+    return task.resources
+
+
+def resource(
+    factory: Callable[[], AbstractContextManager[T] | AbstractAsyncContextManager[T]],
+) -> Resource[T]:
+    """Has each worker enter `factory()`, a plain or async context manager, once, and leave it at shutdown.
+
+    >>> import contextlib, sqlite3
+    >>> db = aiordd.resource(lambda: contextlib.closing(sqlite3.connect(":memory:")))
+    >>> await ctx.range(3).map(lambda n: db.value.execute("select ? * 2", [n]).fetchone()[0]).collect()
+    [0, 2, 4]
+    """
+    any_function("factory", factory)
+    return Resource(factory, new_id())
+
+
+class Resources:
+    """The resources that one process has entered."""
+
+    def __init__(self) -> None:
+        self.values: dict[int, Any] = {}
+        self._entering: dict[int, Once[None]] = {}
+        self._stack = AsyncExitStack()
+
+    async def enter(self, resource: Resource[Any]) -> None:
+        if resource.id not in self.values:
+            await self._entering.setdefault(resource.id, Once()).run(lambda: self._enter(resource))
+
+    async def _enter(self, resource: Resource[Any]) -> None:
+        manager = resource.factory()
+        if isinstance(manager, AbstractAsyncContextManager):
+            self.values[resource.id] = await self._stack.enter_async_context(manager)
+        elif isinstance(manager, AbstractContextManager):
+            self.values[resource.id] = self._stack.enter_context(manager)
+        else:
+            raise TypeError(
+                f"a resource's factory must return a context manager, not {type(manager).__name__}; "
+                "wrap it in contextlib.nullcontext or contextlib.closing"
+            )
+
+    async def close(self) -> None:
+        try:
+            await self._stack.aclose()
+        except Exception:
+            log.exception("closing a resource failed")

@@ -1,0 +1,69 @@
+"""Deals rows out to buckets, and writes each bucket as frames."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from time import perf_counter
+from typing import Any
+
+from aiordd.core.task import TaskContext
+from aiordd.shipping.pickling import dumps
+from aiordd.storage.codec import Framer
+from aiordd.storage.memory import RECORD_OVERHEAD, WATCH_SECONDS, resident
+
+_BYTES_PER_BUCKET = 128 * 1024
+
+
+def exhaust(iterable: Iterable[object]) -> None:
+    """Runs a `map` for its effects, with no Python code for each item."""
+    deque(iterable, maxlen=0)
+
+
+class Scatter:
+    """A bucket is one flat list with `width` items to a row, which pickles far faster than tuples."""
+
+    def __init__(
+        self,
+        buckets: int,
+        width: int,
+        write: Callable[[int, bytes, int], None],
+        task: TaskContext,
+        encode: Callable[[Any], bytes] = dumps,
+    ) -> None:
+        self._buckets: list[list[Any]] = [[] for _ in range(buckets)]
+        self._width = width
+        self._write = write
+        self._task = task
+        self._framer = Framer(encode)
+        self._room = min(task.workspace.budget.size // 8, max(buckets, 8) * _BYTES_PER_BUCKET)
+        self._held = 0
+        # It starts low, since nothing is known yet about the size of a record.
+        self._limit = 16
+        self._next_look = perf_counter() + WATCH_SECONDS
+        self._resident = 0
+
+    async def add(self, targets: Iterable[int], *columns: Sequence[Any]) -> None:
+        exhaust(map(list.extend, map(self._buckets.__getitem__, targets), zip(*columns, strict=True)))
+        self._held += len(columns[0])
+        if self._held >= self._limit or self._is_swelling():
+            await self.flush()
+
+    def _is_swelling(self) -> bool:
+        """Whether memory grows much faster than the last records' size foretold."""
+        if perf_counter() < self._next_look:
+            return False
+        self._next_look = perf_counter() + WATCH_SECONDS
+        self._resident = self._resident or resident()
+        return resident() > self._resident + 2 * self._room
+
+    async def flush(self) -> None:
+        size = 0
+        for index, bucket in enumerate(self._buckets):
+            if bucket:
+                for frame, count in self._framer.frames(bucket, self._width):
+                    self._write(index, frame, count)
+                    size += len(frame)
+                    await self._task.pause()
+                bucket.clear()
+        if self._held:
+            self._limit = min(int(self._room / (size / self._held + RECORD_OVERHEAD)), 64 * self._held)
+        self._held = self._resident = 0

@@ -1,0 +1,175 @@
+"""Blocks: what a task leaves for later tasks. A block is a file of checksummed frames in segments.
+
+A shuffle's map task writes one block with a segment for each reducer, so files number M, not M x R.
+The frames come first, then each segment's msgpack index, then a table of fixed-size slots that point to them.
+"""
+
+import contextlib
+import errno
+import os
+import struct
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Iterable, Iterator
+from typing import BinaryIO, NamedTuple, TypeAlias
+
+import msgpack
+
+from aiordd.core.errors import BlockLostError
+
+# The offset, length and checksum of some bytes in a file.
+Extent: TypeAlias = tuple[int, int, int]
+_SLOT = struct.Struct("<QQI")
+
+
+class Block(NamedTuple):
+    """Enough to find a block from any worker."""
+
+    store: str
+    name: str
+    table_offset: int
+
+
+class Output(NamedTuple):
+    """A task's block, its size, and a byte for each segment that is 1 if the segment has records."""
+
+    block: Block
+    size: int
+    filled: bytes
+
+
+@contextlib.contextmanager
+def writing_scratch(folder: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.filename == folder:
+            raise
+        reason = f"cannot write to the scratch folder ({error.strerror}); free space or set scratch_dir="
+        raise OSError(error.errno or errno.EIO, reason, folder) from error
+
+
+class FrameFile:
+    """Appends frames to a file and reads them back."""
+
+    def __init__(self, file: BinaryIO, folder: str) -> None:
+        self.file = file
+        self.folder = folder
+        self.size = 0
+
+    def append(self, frame: bytes) -> Extent:
+        with writing_scratch(self.folder):
+            self.file.write(frame)
+        self.size += len(frame)
+        return self.size - len(frame), len(frame), zlib.crc32(frame)
+
+    def read(self, extent: Extent) -> bytes:
+        with writing_scratch(self.folder):
+            self.file.flush()
+        try:
+            return _read_extent(self.file.fileno(), extent)
+        except ValueError as error:
+            raise OSError(errno.EIO, "a spill file in the scratch folder is damaged", self.folder) from error
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # Only what nobody will read is still unflushed.
+            self.file.close()
+
+
+def _read_extent(descriptor: int, extent: Extent) -> bytes:
+    offset, length, checksum = extent
+    data = os.pread(descriptor, length, offset)
+    if not length or len(data) != length or zlib.crc32(data) != checksum:
+        raise ValueError("wrong checksum")
+    return data
+
+
+class BlockWriter:
+    """Writes one block. As a context manager it removes the file unless `finish` was reached."""
+
+    def __init__(self, store: "BlockStore", name: str, segments: int) -> None:
+        self._store = store
+        self._name = name
+        self._indexes: list[list[Extent]] = [[] for _ in range(segments)]
+        self._finished = False
+        with writing_scratch(store.folder):
+            os.makedirs(store.folder, 0o700, exist_ok=True)
+            self._frames = FrameFile(open(store.path(name), "wb", buffering=1 << 16), store.folder)  # noqa: SIM115
+
+    def __enter__(self) -> "BlockWriter":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._frames.close()
+        if not self._finished:
+            self._store.remove([self._name])
+
+    def write(self, segment: int, frame: bytes) -> None:
+        self._indexes[segment].append(self._frames.append(frame))
+
+    def finish(self) -> Output:
+        frames = self._frames
+        slots = [frames.append(msgpack.packb(index)) if index else (0, 0, 0) for index in self._indexes]
+        table_offset, _, _ = frames.append(b"".join(_SLOT.pack(*slot) for slot in slots))
+        with writing_scratch(frames.folder):
+            frames.file.close()
+        self._finished = True
+        block = Block(self._store.id, self._name, table_offset)
+        return Output(block, frames.size, bytes(map(bool, self._indexes)))
+
+
+class BlockStore(ABC):
+    """A worker's view of all blocks: it writes to `folder`, and reads from wherever a block is."""
+
+    def __init__(self, store_id: str, folder: str) -> None:
+        self.id = store_id
+        self.folder = folder
+
+    @abstractmethod
+    def read(self, block: Block, segment: int) -> AsyncGenerator[bytes, None]:
+        """The frames of a segment that has some. Raises BlockLostError(name) if they are not all there."""
+
+    def path(self, name: str) -> str:
+        return f"{self.folder}/{name}"
+
+    def create(self, name: str, segments: int) -> BlockWriter:
+        return BlockWriter(self, name, segments)
+
+    def put(self, name: str, data: bytes) -> Block:
+        with self.create(name, 1) as writer:
+            view = memoryview(data)
+            for start in range(0, len(data), 1 << 20):
+                writer.write(0, bytes(view[start : start + (1 << 20)]))
+            return writer.finish().block
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            with contextlib.suppress(OSError):
+                os.unlink(self.path(name))
+
+    def read_local(self, block: Block, segment: int) -> Iterator[bytes]:
+        try:
+            descriptor = os.open(self.path(block.name), os.O_RDONLY)
+        except (FileNotFoundError, NotADirectoryError):
+            raise BlockLostError(block.name) from None
+        try:
+            slot = _SLOT.unpack(os.pread(descriptor, _SLOT.size, block.table_offset + segment * _SLOT.size))
+            if slot[0] + slot[1] > block.table_offset:
+                raise ValueError("the slot points outside the block")
+            for extent in msgpack.unpackb(_read_extent(descriptor, slot)):
+                yield _read_extent(descriptor, extent)
+        except (ValueError, struct.error):
+            raise BlockLostError(block.name) from None
+        finally:
+            os.close(descriptor)
+
+
+class LocalStore(BlockStore):
+    """For workers that share one disk."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__("", folder)
+
+    async def read(self, block: Block, segment: int) -> AsyncGenerator[bytes, None]:
+        for frame in self.read_local(block, segment):
+            yield frame

@@ -1,0 +1,44 @@
+"""Cuts records into frames: pickles small enough to make or read within a time slice."""
+
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from time import perf_counter
+from typing import Any
+
+from aiordd.core.pacing import SLICE
+from aiordd.shipping.pickling import dumps
+
+FRAME_BYTES = 256 * 1024
+FRAME_RECORDS = 8192
+
+decode = pickle.loads
+
+
+class Framer:
+    """Learns from each frame how many records the next should hold."""
+
+    def __init__(
+        self, encode: Callable[[Any], bytes] = dumps, seconds: float = 2 * SLICE, size: int = FRAME_BYTES
+    ) -> None:
+        self._size = size
+        self._encode = encode
+        self._seconds = seconds
+        self._count = 32
+        self.record_bytes = 0.0
+
+    def frames(self, items: Sequence[Any], width: int = 1) -> Iterator[tuple[bytes, int]]:
+        """Yields each frame with its count of records, where a record is `width` items in a row."""
+        start = 0
+        while start < len(items):
+            piece = items[start : start + self._count * width]
+            began = perf_counter()
+            frame = self._encode(piece)
+            count = len(piece) // width
+            self.record_bytes = len(frame) / count
+            fitting = self._size / self.record_bytes
+            if count > 256:  # Below that, the time is not the records'.
+                fitting = min(fitting, max(count * self._seconds / (perf_counter() - began), 256))
+            self._count = max(1, int(min(fitting, FRAME_RECORDS, max(16 * count, self._count))))
+            if count == 1 or len(frame) <= 8 * self._size:  # Or else it is cut again, smaller.
+                start += len(piece)
+                yield frame, count

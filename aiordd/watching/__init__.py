@@ -1,0 +1,1 @@
+"""What jobs are doing: their state, events, progress and traces."""

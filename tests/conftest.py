@@ -1,0 +1,40 @@
+import os
+import sys
+
+import pytest
+
+import aiordd
+
+
+@pytest.fixture(scope="session")
+async def pctx():
+    async with aiordd.Context(workers=2, progress=False) as context:
+        yield context
+
+
+@pytest.fixture(scope="session")
+async def inline_ctx():
+    async with aiordd.Context(workers=2, executor="inline", progress=False) as context:
+        yield context
+
+
+@pytest.fixture(params=["inline_ctx", "pctx"])
+def ctx(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def spark():
+    os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
+    from pyspark import SparkConf, SparkContext
+
+    settings = {
+        "spark.ui.enabled": "false",
+        "spark.ui.showConsoleProgress": "false",
+        "spark.driver.host": "127.0.0.1",
+        "spark.driver.bindAddress": "127.0.0.1",
+    }
+    context = SparkContext("local[2]", "aiordd-tests", conf=SparkConf().setAll(settings.items()))
+    context.setLogLevel("OFF")
+    yield context
+    context.stop()
