@@ -75,7 +75,7 @@ class Zip(Node[tuple[Any, Any]]):
             aclosing(self.right.batches(split, task)) as rights,
         ):
             while True:
-                left, right = left or await anext(lefts, ()), right or await anext(rights, ())
+                left, right = left or await anext(lefts, []), right or await anext(rights, [])
                 if not (left and right):
                     break
                 pairs = list(zip(left, right, strict=False))
