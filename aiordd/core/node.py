@@ -43,6 +43,7 @@ class RunJob(Protocol):
     def __call__(
         self,
         node: Node[Any],
+        /,
         function: Callable[[Iterator[Any]], Any] | None = None,
         partitions: Sequence[int] | None = None,
     ) -> Awaitable[list[Any]]: ...

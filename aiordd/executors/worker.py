@@ -44,7 +44,7 @@ class Assignment(NamedTuple):
     stage_id: int
     partition_id: int
     attempt: int
-    index: int
+    split_index: int
     output_name: str
     # Parents first: an id, how it arrives, and what goes with that.
     nodes: list[Any]
@@ -183,7 +183,7 @@ class Worker(wire.Peer):
                     self.pacer.restart()
                     # The service must be able to read each frame within a slice.
                     framer = Framer(seconds=SLICE / 2)
-                    await stream.send_all(task.open(root, Partition(assignment.index)), task, framer)
+                    await stream.send_all(task.open(root, Partition(assignment.split_index)), task, framer)
                 finally:
                     await task.complete()
                     stream.report = task.report(final=True)

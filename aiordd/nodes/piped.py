@@ -76,7 +76,7 @@ class Piped(Unary[str]):
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[str]:
         async with self.read(split, task) as batches:
             # The input file is known only once reading has begun.
-            first = await anext(batches, [])
+            first: Sequence[Any] = await anext(batches, [])
             names = ("map_input_file", "mapreduce_map_input_file") if task.input_file else ()
             env = {
                 **os.environ,

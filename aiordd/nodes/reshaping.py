@@ -20,7 +20,8 @@ class Chunks(Unary[list[Any]]):
             self.on = "anywhere"
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[list[Any]]:
-        size, pending = self.size, []
+        size = self.size
+        pending: list[Any] = []
         async with self.read(split, task) as batches:
             async for batch in batches:
                 pending.extend(batch)

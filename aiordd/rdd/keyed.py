@@ -177,7 +177,8 @@ class Keyed(Shapes[T_co]):
         >>> sorted(await ctx.range(5).group_by(lambda n: n % 2).collect())
         [(0, [0, 2, 4]), (1, [1, 3])]
         """
-        return self.key_by(f).group_by_key(num_partitions, partition_func, serializer=serializer)
+        pairs: RDD[Any] = self.key_by(f)
+        return pairs.group_by_key(num_partitions, partition_func, serializer=serializer)
 
     def distinct(self, num_partitions: int | None = None) -> RDD[T_co]:
         """The first of each set of equal records, which must be usable as keys. It shuffles.
@@ -328,7 +329,8 @@ class Keyed(Shapes[T_co]):
         >>> await ctx.parallelize(["ccc", "a", "bb"]).sort_by(len, ascending=False).collect()
         ['ccc', 'bb', 'a']
         """
-        return self.key_by(keyfunc).sort_by_key(ascending, num_partitions, serializer=serializer).values()
+        pairs: RDD[Any] = self.key_by(keyfunc)
+        return pairs.sort_by_key(ascending, num_partitions, serializer=serializer).values()
 
     def repartition_and_sort_within_partitions(
         self: Keyed[tuple[K, V]],

@@ -193,7 +193,8 @@ class Results(Keyed[T_co]):
     async def _extreme(self, choose: Callable[..., Any], key: Callable[[T_co], Any] | None) -> T_co:
         if key is None:
             return await self.reduce(choose)
-        _, record = await self.key_by(key).reduce(collecting.by_key(choose))
+        pairs: Results[Any] = self.key_by(key)
+        record: T_co = (await pairs.reduce(collecting.by_key(choose)))[1]
         return record
 
     async def stats(self: Results[SupportsFloat]) -> Stats:

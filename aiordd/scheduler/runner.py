@@ -139,10 +139,11 @@ class Runner:
             raise cancelled[0]._error()
         origin = origin or Origin.of_caller("job")
         reasons: list[BaseException] = []
+        started = False
 
         def abort(reason: BaseException) -> None:
             if not reasons and started:
-                task.cancel()
+                next(task for task, its in self._actions.items() if its is abort).cancel()
             reasons.append(reason)
 
         async def perform() -> T:
@@ -175,13 +176,11 @@ class Runner:
                 watch.ended(None)
             return result
 
-        def forget(_: object) -> None:
-            nonlocal task
-            del self._actions[task], task
+        def forget(task: asyncio.Task[T]) -> None:
+            del self._actions[task]
             for group in groups:
                 group._aborts.discard(abort)
 
-        started = False
         task = asyncio.ensure_future(perform())
         task.add_done_callback(forget)
         self._actions[task] = abort
@@ -207,7 +206,7 @@ class Runner:
     def let_go(self, ledger: Ledger) -> None:
         """Drops a node's cached blocks, unless a running job holds them."""
         self.stages.let_go(ledger)
-        self.soon(bool)
+        self.soon(self.advance)
 
     # What the executor says.
 
@@ -266,9 +265,8 @@ class Runner:
         assert isinstance(run.job, Results)
         action = run.job.action
         attempt = Attempt(self, run, action.skips)
-        watch = action.watch and action.watch.task_started(
-            attempt.stage_id, attempt.partition_id, run.attempt, run.worker.id, attempt.all_metrics
-        )
+        identity = (attempt.stage_id, attempt.partition_id, run.attempt, run.worker.id)
+        watch = action.watch.task_started(*identity, attempt.all_metrics) if action.watch else None
         work = self._execute(run, attempt, watch)
         task = self._runs[run] = asyncio.get_running_loop().create_task(work, context=action.context.copy())
         task.add_done_callback(lambda _: self._runs.pop(run))

@@ -22,7 +22,7 @@ def _survives(value: object) -> bool:
 def _rebuild(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
     # Not kind(*args): an `__init__` with arguments of its own fails, or builds its message twice.
     base = next(cls for cls in kind.__mro__ if cls.__module__ == "builtins")
-    error: BaseException = base.__new__(kind, *args)  # type: ignore[call-overload]
+    error: BaseException = base.__new__(kind, *args)
     base.__init__(error, *args)  # type: ignore[misc]
     return error
 

@@ -6,6 +6,7 @@ import functools
 import importlib
 import io
 import pickle
+import struct
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -124,6 +125,8 @@ class _ParcelPickler(ClassSafePickler):
             reduced = self._dynamic_function_reduce(obj)
             _copy_modules(reduced[2][1]["__globals__"], _names_in(obj.__code__), {})
             return reduced
+        if type(obj) is struct.Struct:  # A common global, and only a format.
+            return struct.Struct, (obj.format,)
         if isinstance(obj, _CACHED_FUNCTION):
             code = getattr(obj.__wrapped__, "__code__", None)
             if code is not None and _is_application(code.co_filename):

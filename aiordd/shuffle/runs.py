@@ -54,7 +54,7 @@ def _cut(rows: Rows, bound: Any, with_equals: bool, descending: bool) -> int:
 
 def merge(runs: Sequence[Iterator[Rows]], descending: bool = False) -> Iterator[Rows]:
     """Merges a piece at a time, with the comparing left to `list.sort`. Of equals, earlier runs go first."""
-    heads = [(rows, run) for run in runs if (rows := next(run, None))]
+    heads = [(rows, run) for run in runs if (rows := next(run, []))]
     while len(heads) > 1:
         with ordering_keys():
             ends = [rows[-1][0] for rows, _ in heads]
@@ -69,7 +69,7 @@ def merge(runs: Sequence[Iterator[Rows]], descending: bool = False) -> Iterator[
                 del rows[:end]
             merged.sort(key=first, reverse=descending)
         yield merged
-        heads = [(rest, run) for rows, run in heads if (rest := rows or next(run, None))]
+        heads = [(rest, run) for rows, run in heads if (rest := rows or next(run, []))]
     for rows, run in heads:
         yield rows
         yield from run

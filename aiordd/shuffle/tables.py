@@ -88,8 +88,8 @@ class GroupTable:
         for side, table in enumerate(self._tables):
             # A key leaves the later tables when it is given out, so that it is given once.
             for keys, own in columns_of(table):
-                earlier = [[[] for _ in keys] for _ in range(side)]
-                later = [[other.pop(key, None) or [] for key in keys] for other in self._tables[side + 1 :]]
+                earlier: list[list[Any]] = [[[] for _ in keys] for _ in range(side)]
+                later = [[other.pop(key, []) for key in keys] for other in self._tables[side + 1 :]]
                 yield keys, list(zip(*earlier, own, *later, strict=True))
 
     def can_spill(self) -> bool:

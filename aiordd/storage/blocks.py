@@ -11,7 +11,7 @@ import struct
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable, Iterator
-from typing import BinaryIO, NamedTuple, TypeAlias
+from typing import IO, NamedTuple, TypeAlias
 
 import msgpack
 
@@ -52,7 +52,7 @@ def writing_scratch(folder: str) -> Iterator[None]:
 class FrameFile:
     """Appends frames to a file and reads them back."""
 
-    def __init__(self, file: BinaryIO, folder: str) -> None:
+    def __init__(self, file: IO[bytes], folder: str) -> None:
         self.file = file
         self.folder = folder
         self.size = 0
