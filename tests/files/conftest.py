@@ -11,15 +11,6 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import pytest
 
-import aiordd
-
-
-@pytest.fixture(scope="session")
-async def local():
-    """An inline context, for tests of many tiny jobs."""
-    async with aiordd.Context(workers=2, executor="inline") as context:
-        yield context
-
 
 @pytest.fixture
 def write(tmp_path):

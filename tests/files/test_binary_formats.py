@@ -19,14 +19,14 @@ async def test_whole_files(ctx, write):
         await ctx.binary_files(text, max_record_size=3).count()
 
 
-async def test_binary_records_at_every_split(local, write):
+async def test_binary_records_at_every_split(inline_ctx, write):
     data = bytes(range(21))
     for count in range(1, 22):
-        assert await local.binary_records(write("a", data), 3, count).collect() == [
+        assert await inline_ctx.binary_records(write("a", data), 3, count).collect() == [
             data[n : n + 3] for n in range(0, 21, 3)
         ]
         with pytest.raises(FileFormatError, match=r"byte 20: .*record_length"):
-            await local.binary_records(write("b", data), 4, count).collect()
+            await inline_ctx.binary_records(write("b", data), 4, count).collect()
 
 
 async def test_msgpack_round_trip(ctx, tmp_path):
@@ -38,13 +38,13 @@ async def test_msgpack_round_trip(ctx, tmp_path):
             await ctx.parallelize([value]).save_as_msgpack_file(tmp_path / "bad")
 
 
-async def test_damaged_msgpack(local, write):
+async def test_damaged_msgpack(inline_ctx, write):
     data = msgpack.packb([1, "abc", {"k": [2]}])
     for content in [*(data[:n] for n in range(1, len(data))), b"\xc1", b"\xdd\x7f\xff\xff\xff"]:
         with pytest.raises(FileFormatError, match=r"a\.msgpack, byte \d+"):
-            await local.msgpack_file(write("a.msgpack", data + content)).collect()
+            await inline_ctx.msgpack_file(write("a.msgpack", data + content)).collect()
     with pytest.raises(FileFormatError, match="max_record_size="):
-        await local.msgpack_file(write("b", msgpack.packb("x" * 1000)), max_record_size=100).collect()
+        await inline_ctx.msgpack_file(write("b", msgpack.packb("x" * 1000)), max_record_size=100).collect()
 
 
 async def test_pickle_keeps_types(ctx, tmp_path):
@@ -60,20 +60,20 @@ LAYOUTS = [(None, "block"), ("deflate", "record"), ("gzip", "block"), ("bz2", "b
 
 
 @pytest.mark.parametrize(("compression", "kind"), LAYOUTS)
-async def test_sequence_files_give_the_same_pairs_at_every_split(local, tmp_path, compression, kind):
+async def test_sequence_files_give_the_same_pairs_at_every_split(inline_ctx, tmp_path, compression, kind):
     rng = random.Random(1)
     pairs = [(f"é{n}" * rng.choice([0, 1, 50]), rng.randbytes(rng.choice([0, 1500]))) for n in range(700)]
-    await local.parallelize(pairs, 1).save_as_sequence_file(
+    await inline_ctx.parallelize(pairs, 1).save_as_sequence_file(
         tmp_path / "large", compression, compression_type=kind
     )
     for count in (1, 2, 3, 5, 23):
-        parts = await local.sequence_file(tmp_path / "large", count).glom().collect()
+        parts = await inline_ctx.sequence_file(tmp_path / "large", count).glom().collect()
         assert [pair for part in parts for pair in part] == pairs
     assert sum(map(bool, parts)) > 1
-    await local.parallelize([(1, 2.5)], 1).save_as_sequence_file(
+    await inline_ctx.parallelize([(1, 2.5)], 1).save_as_sequence_file(
         tmp_path / "tiny", compression, compression_type=kind
     )
-    assert await local.sequence_file(tmp_path / "tiny", 1000).collect() == [(1, 2.5)]
+    assert await inline_ctx.sequence_file(tmp_path / "tiny", 1000).collect() == [(1, 2.5)]
 
 
 @pytest.mark.parametrize("pair", [(True, None), (-(2**63), 0.1), (b"", "")])
@@ -85,15 +85,15 @@ async def test_sequence_types(ctx, tmp_path, pair):
 @pytest.mark.parametrize(
     "records", [["ab"], [(1, 1), (2, "x")], [(1, 1), (2, None)], [(1, [1])], [(2**64, 1)]]
 )
-async def test_sequence_files_refuse_what_they_cannot_hold(local, tmp_path, records):
+async def test_sequence_files_refuse_what_they_cannot_hold(inline_ctx, tmp_path, records):
     with pytest.raises((TypeError, OverflowError), match="SequenceFile"):
-        await local.parallelize(records, 1).save_as_sequence_file(tmp_path / "out")
+        await inline_ctx.parallelize(records, 1).save_as_sequence_file(tmp_path / "out")
 
 
 @pytest.mark.parametrize(("compression", "kind"), LAYOUTS[:3])
-async def test_mutated_sequence_files_give_a_clear_error(local, write, tmp_path, compression, kind):
+async def test_mutated_sequence_files_give_a_clear_error(inline_ctx, write, tmp_path, compression, kind):
     pairs = [(f"key {n}", n) for n in range(5)]
-    await local.parallelize(pairs, 1).save_as_sequence_file(
+    await inline_ctx.parallelize(pairs, 1).save_as_sequence_file(
         tmp_path / "out", compression, compression_type=kind
     )
     data = (tmp_path / "out/part-00000").read_bytes()
@@ -106,7 +106,7 @@ async def test_mutated_sequence_files_give_a_clear_error(local, write, tmp_path,
         path = write("mutant", data[:at] + damage + rng.choice([b"", data[at + len(damage) :]]))
         try:
             # The format has no checksum, so damage inside a number cannot be seen.
-            assert len(await local.sequence_file(path, rng.choice([1, 3])).collect()) <= len(pairs)
+            assert len(await inline_ctx.sequence_file(path, rng.choice([1, 3])).collect()) <= len(pairs)
         except FileFormatError as error:
             assert "mutant, byte " in str(error)
             refused += 1
@@ -134,9 +134,9 @@ async def test_parquet_output_is_read_by_pyarrow(ctx, tmp_path):
     assert pq.read_table(tmp_path / "out").to_pylist() == ROWS[2001:]
 
 
-async def test_parquet_keeps_fields_that_the_first_record_lacks(local, tmp_path):
-    await local.parallelize([{"a": None}, {"a": 1, "b": "x"}], 1).save_as_parquet_file(tmp_path / "out")
-    assert await local.parquet_file(tmp_path / "out").collect() == [
+async def test_parquet_keeps_fields_that_the_first_record_lacks(inline_ctx, tmp_path):
+    await inline_ctx.parallelize([{"a": None}, {"a": 1, "b": "x"}], 1).save_as_parquet_file(tmp_path / "out")
+    assert await inline_ctx.parquet_file(tmp_path / "out").collect() == [
         {"a": None, "b": None},
         {"a": 1, "b": "x"},
     ]
@@ -154,14 +154,14 @@ async def test_parquet_keeps_fields_that_the_first_record_lacks(local, tmp_path)
         ([datetime.datetime(2020, 1, 1), datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC)], None),
     ],
 )
-async def test_parquet_refuses_what_it_would_alter(local, tmp_path, values, kind):
-    rdd = local.parallelize([{"v": value} for value in values], 1)
+async def test_parquet_refuses_what_it_would_alter(inline_ctx, tmp_path, values, kind):
+    rdd = inline_ctx.parallelize([{"v": value} for value in values], 1)
     with pytest.raises(TypeError, match="schema="):
         await rdd.save_as_parquet_file(tmp_path / "out", schema=kind and pa.schema([("v", kind)]))
 
 
-async def test_damaged_parquet(local, write, tmp_path):
-    await local.parallelize(ROWS, 1).save_as_parquet_file(tmp_path / "out")
+async def test_damaged_parquet(inline_ctx, write, tmp_path):
+    await inline_ctx.parallelize(ROWS, 1).save_as_parquet_file(tmp_path / "out")
     data = (tmp_path / "out/part-00000.parquet").read_bytes()
     for content in (
         data[:-100],
@@ -170,4 +170,4 @@ async def test_damaged_parquet(local, write, tmp_path):
         data[:-300] + bytes(292) + data[-8:],
     ):
         with pytest.raises(FileFormatError, match=r"bad\.parquet, byte \d+"):
-            await local.parquet_file(write("bad.parquet", content)).collect()
+            await inline_ctx.parquet_file(write("bad.parquet", content)).collect()

@@ -86,8 +86,8 @@ async def test_the_partitioner_is_dropped_when_keys_would_go_elsewhere(tmp_path)
     assert kept == [True, True, False]
 
 
-async def test_a_damaged_or_newer_checkpoint_is_refused(local, tmp_path):
-    rdd = local.parallelize(range(4), 2)
+async def test_a_damaged_or_newer_checkpoint_is_refused(inline_ctx, tmp_path):
+    rdd = inline_ctx.parallelize(range(4), 2)
     await rdd.checkpoint(tmp_path)
     (tmp_path / "part-00001").unlink()
     with pytest.raises(UnfinishedOutputError, match="lacks part-00001"):

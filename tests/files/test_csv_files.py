@@ -17,7 +17,7 @@ async def test_quoted_newlines_at_every_split(ctx, write):
 
 
 @pytest.mark.parametrize("seed", range(30))
-async def test_every_split_size_gives_the_rows_of_the_csv_module(local, write, seed):
+async def test_every_split_size_gives_the_rows_of_the_csv_module(inline_ctx, write, seed):
     rng = random.Random(seed)
 
     def field():
@@ -29,26 +29,29 @@ async def test_every_split_size_gives_the_rows_of_the_csv_module(local, write, s
     expected = [row for row in csv.reader(io.StringIO("h,i\n" + text, newline="")) if "".join(row).strip()]
     path = write("a", "h,i\n" + text)
     for count in (1, 2, 3, 7, len(text) + 4):
-        assert await local.csv_file(path, count, header=False, delimiter=",").collect() == expected
+        assert await inline_ctx.csv_file(path, count, header=False, delimiter=",").collect() == expected
 
 
 @pytest.mark.parametrize(
     "cell", ["plain", "ends in a break\n", "x\n" * 5000], ids=["unquoted", "ambiguous", "long"]
 )
-async def test_large_files_split(local, write, cell):
+async def test_large_files_split(inline_ctx, write, cell):
     rows = [[str(n), cell] for n in range(1_000_000 // (len(cell) + 20))]
     buffer = io.StringIO()
     csv.writer(buffer).writerows(rows)
-    assert await local.csv_file(write("a", buffer.getvalue()), 7, header=False).collect() == rows
+    assert await inline_ctx.csv_file(write("a", buffer.getvalue()), 7, header=False).collect() == rows
 
 
-async def test_a_huge_quoted_field_is_right_or_an_error(local, write):
+async def test_a_huge_quoted_field_is_right_or_an_error(inline_ctx, write):
     cell = ("1," + "x" * 998 + "\n") * 10_000
     path = write("a", f'id,t\n1,"{cell}"\n2,z\n')
     with pytest.raises(FileFormatError, match="splittable=False"):
-        await local.csv_file(path, 3).collect()
+        await inline_ctx.csv_file(path, 3).collect()
     limit = csv.field_size_limit()
-    assert await local.csv_file(path, 3, splittable=False).collect() == [{"id": "1", "t": cell}, CLEAN[1]]
+    assert await inline_ctx.csv_file(path, 3, splittable=False).collect() == [
+        {"id": "1", "t": cell},
+        CLEAN[1],
+    ]
     assert csv.field_size_limit() == limit
 
 
@@ -66,24 +69,24 @@ async def test_a_huge_quoted_field_is_right_or_an_error(local, write):
         'id, "t"\n1, "x, y"\n2, z\n',
     ],
 )
-async def test_files_as_people_save_them(local, write, text):
+async def test_files_as_people_save_them(inline_ctx, write, text):
     for count in (1, 100):
-        assert await local.csv_file(write("a", text), count).collect() == CLEAN
+        assert await inline_ctx.csv_file(write("a", text), count).collect() == CLEAN
 
 
-async def test_a_header_far_down(local, write):
+async def test_a_header_far_down(inline_ctx, write):
     path = write("a", "|\n" * 40_000 + "id|t\n1|x, y\n2|z\n")
-    assert await local.csv_file(path, 3, delimiter="|").collect() == CLEAN
+    assert await inline_ctx.csv_file(path, 3, delimiter="|").collect() == CLEAN
 
 
-async def test_options(local, write):
+async def test_options(inline_ctx, write):
     text = 'A "title\n\nid|t\n1|x, y\n2|z\n'
     options = {"skip_rows": 1, "delimiter": "|"}
-    assert await local.csv_file(write("a", text), 30, **options).collect() == CLEAN
+    assert await inline_ctx.csv_file(write("a", text), 30, **options).collect() == CLEAN
     packed = write("a.gz", gzip.compress(text.encode("utf-16")))
-    assert await local.csv_file(packed, 30, encoding="utf-16", **options).collect() == CLEAN
-    assert await local.csv_file(write("b", "a;b\n1\n"), header=False).collect() == [["a", "b"], ["1"]]
-    assert await local.csv_file([write("c", "name\nAda\n"), write("d", "id,t\n")]).collect() == [
+    assert await inline_ctx.csv_file(packed, 30, encoding="utf-16", **options).collect() == CLEAN
+    assert await inline_ctx.csv_file(write("b", "a;b\n1\n"), header=False).collect() == [["a", "b"], ["1"]]
+    assert await inline_ctx.csv_file([write("c", "name\nAda\n"), write("d", "id,t\n")]).collect() == [
         {"name": "Ada"}
     ]
 
@@ -103,9 +106,9 @@ async def test_options(local, write):
         ('id,t\n1,"a\n2,b\n', "line 2 .*never closed"),
     ],
 )
-async def test_bad_input_names_file_position_and_option(local, write, text, message):
+async def test_bad_input_names_file_position_and_option(inline_ctx, write, text, message):
     with pytest.raises(FileFormatError, match=rf"a\.csv, .*{message}"):
-        await local.csv_file(write("a.csv", text)).collect()
+        await inline_ctx.csv_file(write("a.csv", text)).collect()
 
 
 async def test_on_error(ctx, write):

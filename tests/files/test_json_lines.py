@@ -47,29 +47,29 @@ async def test_reads_and_writes_all_that_json_writes(ctx, write, tmp_path):
     assert repr(await ctx.text_file(tmp_path / "out").map(json.loads).collect()) == repr(AWKWARD)
 
 
-async def test_bom_blank_lines_and_crlf_at_every_split(local, write):
+async def test_bom_blank_lines_and_crlf_at_every_split(inline_ctx, write):
     path = write("a", '\ufeff{"a": "é"}\r\n\r\n  \n[1]\r\n\ufeff2')
     for count in range(1, 32):
-        assert await local.json_lines(path, count).collect() == [{"a": "é"}, [1], 2]
+        assert await inline_ctx.json_lines(path, count).collect() == [{"a": "é"}, [1], 2]
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
-async def test_encodings(local, write, encoding):
+async def test_encodings(inline_ctx, write, encoding):
     path = write("a", '"Ã©"\n1\n'.encode(encoding))
-    assert await local.json_lines(path, encoding=encoding).collect() == ["Ã©", 1]
+    assert await inline_ctx.json_lines(path, encoding=encoding).collect() == ["Ã©", 1]
 
 
 @pytest.mark.parametrize(
     "bad", ["{oops}", "1 2", "[1,\n2]", '{"cut": "sho', "[" * 100_000], ids=lambda s: s[:8]
 )
-async def test_a_bad_line_names_file_line_and_option(local, write, bad):
+async def test_a_bad_line_names_file_line_and_option(inline_ctx, write, bad):
     with pytest.raises(FileFormatError, match=r"a\.jsonl, line 3 \(byte 3\): .*on_error="):
-        await local.json_lines(write("a.jsonl", f"1\n\n{bad}"), 1).collect()
+        await inline_ctx.json_lines(write("a.jsonl", f"1\n\n{bad}"), 1).collect()
 
 
-async def test_a_whole_document_points_to_whole_text_files(local, write):
+async def test_a_whole_document_points_to_whole_text_files(inline_ctx, write):
     with pytest.raises(FileFormatError, match="whole_text_files"):
-        await local.json_lines(write("a", json.dumps([1, 2], indent=2))).collect()
+        await inline_ctx.json_lines(write("a", json.dumps([1, 2], indent=2))).collect()
 
 
 async def test_on_error(ctx, write):
@@ -85,6 +85,6 @@ async def test_on_error(ctx, write):
 @pytest.mark.parametrize(
     "value", [b"x", {1: 2}, {None: 1}, {1}, datetime.date(2020, 1, 1), collections.Counter([1])]
 )
-async def test_writing_refuses_what_it_would_alter(local, tmp_path, value):
+async def test_writing_refuses_what_it_would_alter(inline_ctx, tmp_path, value):
     with pytest.raises(TypeError, match="JSON"):
-        await local.parallelize([1, {"deep": [value]}], 1).save_as_json_lines(tmp_path / "out")
+        await inline_ctx.parallelize([1, {"deep": [value]}], 1).save_as_json_lines(tmp_path / "out")

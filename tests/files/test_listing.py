@@ -46,8 +46,8 @@ def tree(write, tmp_path):
         ("_h*", ["_hidden/h.txt"]),
     ],
 )
-async def test_names_and_patterns(local, tree, pattern, expected):
-    assert await local.text_file(f"{tree}/{pattern}").collect() == expected
+async def test_names_and_patterns(inline_ctx, tree, pattern, expected):
+    assert await inline_ctx.text_file(f"{tree}/{pattern}").collect() == expected
 
 
 async def test_a_folder_is_read_without_its_hidden_files(ctx, write, tmp_path):
@@ -63,11 +63,11 @@ async def test_lists_keep_their_order_and_relative_paths_their_folder(ctx, tree,
     assert await rdd.collect() == ["b.txt", "a.txt", "c.log"]
 
 
-async def test_subfolders_are_read_or_refused_but_never_skipped(local, tree):
+async def test_subfolders_are_read_or_refused_but_never_skipped(inline_ctx, tree):
     with pytest.raises(IsADirectoryError, match="recursive=True"):
-        await local.text_file(tree / "d").collect()
+        await inline_ctx.text_file(tree / "d").collect()
     (tree / "d/f/loop").symlink_to(tree / "d")
-    assert await local.text_file(tree / "d", recursive=True).collect() == ["d/e.txt", "d/f/g.txt"]
+    assert await inline_ctx.text_file(tree / "d", recursive=True).collect() == ["d/e.txt", "d/f/g.txt"]
 
 
 @pytest.mark.parametrize("name", ["absent.txt", "*.absent", "absent/*"])
@@ -78,17 +78,17 @@ async def test_a_missing_path(ctx, tree, name, caplog):
     assert name in caplog.text
 
 
-async def test_a_pipe_is_refused_rather_than_read_as_empty(local, tmp_path):
+async def test_a_pipe_is_refused_rather_than_read_as_empty(inline_ctx, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(OSError, match="pipe, socket or device"):
-        await local.text_file(tmp_path / "pipe").count()
+        await inline_ctx.text_file(tmp_path / "pipe").count()
 
 
-async def test_empty_files(local, write):
+async def test_empty_files(inline_ctx, write):
     path = write("empty", "")
-    assert await local.text_file(path).get_num_partitions() == 0
-    assert await local.text_file(path, ignore_empty_splits=False).glom().collect() == [[]]
-    assert await local.whole_text_files(path).collect() == [(str(path), "")]
+    assert await inline_ctx.text_file(path).get_num_partitions() == 0
+    assert await inline_ctx.text_file(path, ignore_empty_splits=False).glom().collect() == [[]]
+    assert await inline_ctx.whole_text_files(path).collect() == [(str(path), "")]
 
 
 async def test_many_small_files_are_packed_in_order(ctx, write, tmp_path):
@@ -126,8 +126,8 @@ async def test_a_file_that_a_task_cannot_see(ctx, write):
 
 
 @pytest.mark.parametrize("pattern", ["out", "out/part-*", "o*"])
-async def test_unfinished_output_is_not_read_as_whole(local, write, tmp_path, pattern):
+async def test_unfinished_output_is_not_read_as_whole(inline_ctx, write, tmp_path, pattern):
     write("out/part-00000", "a")
     write("out/_temporary/0/part-00001", "b")
     with pytest.raises(UnfinishedOutputError, match="not whole"):
-        await local.text_file(tmp_path / pattern).collect()
+        await inline_ctx.text_file(tmp_path / pattern).collect()

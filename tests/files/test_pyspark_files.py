@@ -11,22 +11,22 @@ PAIRS = [(f"kéy {n}" * (n % 40), n * 10**9) for n in range(6000)]
 
 
 @pytest.mark.parametrize("codec", [None, "GzipCodec", "BZip2Codec", "DefaultCodec"])
-async def test_text(spark, local, tmp_path, codec):
+async def test_text(spark, inline_ctx, tmp_path, codec):
     lines = [key for key, _ in PAIRS]
     spark.parallelize(lines, 3).saveAsTextFile(str(tmp_path / "theirs"), codec and CODECS + codec)
-    await local.parallelize(lines, 3).save_as_text_file(tmp_path / "ours", codec and CODECS + codec)
-    assert await local.text_file(tmp_path / "theirs").collect() == lines
+    await inline_ctx.parallelize(lines, 3).save_as_text_file(tmp_path / "ours", codec and CODECS + codec)
+    assert await inline_ctx.text_file(tmp_path / "theirs").collect() == lines
     assert sorted(spark.textFile(str(tmp_path / "ours")).collect()) == sorted(lines)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 7, 19])
-async def test_split_boundaries_agree(spark, local, write, count):
+async def test_split_boundaries_agree(spark, inline_ctx, write, count):
     rng = random.Random(count)
     path = write(
         "a.txt", "".join("é" * rng.randint(0, 4) + rng.choice(["\n", "\r\n", "\r"]) for _ in range(60))
     )
     assert (
-        await local.text_file(path, count).glom().collect()
+        await inline_ctx.text_file(path, count).glom().collect()
         == spark.textFile(str(path), count).glom().collect()
     )
 
@@ -35,7 +35,7 @@ async def test_split_boundaries_agree(spark, local, write, count):
 @pytest.mark.parametrize(
     "codec", [None, "DefaultCodec", "GzipCodec", "BZip2Codec", "SnappyCodec", "Lz4Codec"]
 )
-async def test_we_read_its_sequence_files(spark, local, tmp_path, codec, kind):
+async def test_we_read_its_sequence_files(spark, inline_ctx, tmp_path, codec, kind):
     pairs = PAIRS if codec is None or kind == "BLOCK" else PAIRS[:300]
     prefix = "mapreduce.output.fileoutputformat.compress"
     spark.parallelize([(key, n % 1000) for key, n in pairs], 1).saveAsNewAPIHadoopFile(
@@ -44,7 +44,7 @@ async def test_we_read_its_sequence_files(spark, local, tmp_path, codec, kind):
         conf={prefix: "true", f"{prefix}.codec": CODECS + codec, f"{prefix}.type": kind} if codec else {},
     )
     for count in (1, 9):
-        assert await local.sequence_file(tmp_path / "out", count).collect() == [
+        assert await inline_ctx.sequence_file(tmp_path / "out", count).collect() == [
             (key, n % 1000) for key, n in pairs
         ]
 
@@ -52,23 +52,23 @@ async def test_we_read_its_sequence_files(spark, local, tmp_path, codec, kind):
 @pytest.mark.parametrize(
     ("codec", "kind"), [(None, "block"), ("deflate", "record"), ("gzip", "block"), ("bz2", "block")]
 )
-async def test_it_reads_our_sequence_files(spark, local, tmp_path, codec, kind):
-    rdd = local.parallelize(PAIRS, 1).union(local.parallelize([], 1))
+async def test_it_reads_our_sequence_files(spark, inline_ctx, tmp_path, codec, kind):
+    rdd = inline_ctx.parallelize(PAIRS, 1).union(inline_ctx.parallelize([], 1))
     await rdd.save_as_sequence_file(tmp_path, codec, compression_type=kind)
     assert spark.sequenceFile(str(tmp_path), minSplits=5).collect() == PAIRS
 
 
 @pytest.mark.parametrize("pair", [(True, 1.5), (None, b"\0\xff"), (-7, "")])
-async def test_writables(spark, local, tmp_path, pair):
+async def test_writables(spark, inline_ctx, tmp_path, pair):
     spark.parallelize([pair], 1).saveAsSequenceFile(str(tmp_path / "theirs"))
-    await local.parallelize([pair], 1).save_as_sequence_file(tmp_path / "ours")
-    assert await local.sequence_file(tmp_path / "theirs").collect() == [pair]
+    await inline_ctx.parallelize([pair], 1).save_as_sequence_file(tmp_path / "ours")
+    assert await inline_ctx.sequence_file(tmp_path / "theirs").collect() == [pair]
     assert spark.sequenceFile(str(tmp_path / "ours")).collect() == [pair]
 
 
-async def test_pickle_files(spark, local, tmp_path):
+async def test_pickle_files(spark, inline_ctx, tmp_path):
     records = [(n, {"set": {n}}) for n in range(5000)]
     spark.parallelize(records, 2).saveAsPickleFile(str(tmp_path / "theirs"))
-    await local.parallelize(records, 1).save_as_pickle_file(tmp_path / "ours")
-    assert await local.pickle_file(tmp_path / "theirs", 7).collect() == records
+    await inline_ctx.parallelize(records, 1).save_as_pickle_file(tmp_path / "ours")
+    assert await inline_ctx.pickle_file(tmp_path / "theirs", 7).collect() == records
     assert spark.pickleFile(str(tmp_path / "ours"), 3).collect() == records

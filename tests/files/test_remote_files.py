@@ -29,29 +29,29 @@ async def test_http_with_and_without_range(ctx, web, mode, partitions):
 
 
 @pytest.mark.parametrize("mode", ["ranges", "unsized"])
-async def test_parquet_over_http(local, web, tmp_path, mode):
+async def test_parquet_over_http(inline_ctx, web, tmp_path, mode):
     rows = [{"n": n} for n in range(30_000)]
-    await local.parallelize(rows, 1).save_as_parquet_file(tmp_path)
+    await inline_ctx.parallelize(rows, 1).save_as_parquet_file(tmp_path)
     web.files["t"] = (tmp_path / "part-00000.parquet").read_bytes()
-    assert await local.parquet_file(f"{web.url}/{mode}/t", 2).collect() == rows
+    assert await inline_ctx.parquet_file(f"{web.url}/{mode}/t", 2).collect() == rows
 
 
 @pytest.mark.parametrize(("mode", "kind"), [("ranges", FileNotFoundError), ("forbidden", PermissionError)])
-async def test_credentials_stay_out_of_errors_and_paths(local, web, mode, kind):
+async def test_credentials_stay_out_of_errors_and_paths(inline_ctx, web, mode, kind):
     secret = "hunter" + "2"
-    rdd = local.text_file(f"http://me:{secret}@{web.host}/{mode}/a?token={secret}")
+    rdd = inline_ctx.text_file(f"http://me:{secret}@{web.host}/{mode}/a?token={secret}")
     with pytest.raises(kind, match=f"{web.host}/{mode}/a") as caught:
         await rdd.count()
     assert secret not in "".join(traceback.format_exception(caught.value)) + repr(rdd)
     web.files["a"] = b"x"
-    found = local.text_file(f"http://me:{secret}@{web.host}/ranges/a?token={secret}", with_path=True)
+    found = inline_ctx.text_file(f"http://me:{secret}@{web.host}/ranges/a?token={secret}", with_path=True)
     assert await found.collect() == [(f"{web.url}/ranges/a", "x")]
     assert secret not in repr(await found.node.get_partitions())
 
 
-async def test_http_is_read_only(local, web):
+async def test_http_is_read_only(inline_ctx, web):
     with pytest.raises(OSError, match="reading only"):
-        await local.range(1).save_as_text_file(f"{web.url}/ranges/out")
+        await inline_ctx.range(1).save_as_text_file(f"{web.url}/ranges/out")
 
 
 async def test_s3_reading(ctx, s3):
@@ -95,17 +95,17 @@ async def test_s3_output_is_all_or_nothing(ctx, s3):
     assert await ctx.text_file(out, **options).collect() == ["A", "B", "C"]
 
 
-async def test_a_failed_s3_upload_is_aborted(local, s3):
-    rdd = local.parallelize(range(20, -1, -1), 1).map(lambda n: "x" * (1 << 20) * (n // n))
+async def test_a_failed_s3_upload_is_aborted(inline_ctx, s3):
+    rdd = inline_ctx.parallelize(range(20, -1, -1), 1).map(lambda n: "x" * (1 << 20) * (n // n))
     with pytest.raises(ZeroDivisionError):
         await rdd.save_as_text_file(f"{s3.url}/out", storage_options=s3.options)
     assert not s3.client.find(s3.bucket)
     assert not s3.client.list_multipart_uploads(s3.bucket)
 
 
-async def test_an_outage_in_mid_commit_on_s3(local, s3, monkeypatch):
+async def test_an_outage_in_mid_commit_on_s3(inline_ctx, s3, monkeypatch):
     out, options = f"{s3.url}/out", {"storage_options": s3.options}
-    await local.parallelize("ab", 2).save_as_text_file(out, **options)
+    await inline_ctx.parallelize("ab", 2).save_as_text_file(out, **options)
     copy, allowed = type(s3.client)._cp_file, iter(range(4))
 
     async def unreliable(*args, **kwargs):
@@ -115,19 +115,21 @@ async def test_an_outage_in_mid_commit_on_s3(local, s3, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="outage"):
         patch.setattr(type(s3.client), "_cp_file", unreliable)
-        await local.parallelize("xyz", 3).save_as_text_file(out, overwrite=True, **options)
+        await inline_ctx.parallelize("xyz", 3).save_as_text_file(out, overwrite=True, **options)
     assert {b"a\n", b"b\n"} <= set(s3.client.cat(s3.client.find(s3.bucket)).values())
     with pytest.raises(UnfinishedOutputError):
-        await local.text_file(out, **options).collect()
+        await inline_ctx.text_file(out, **options).collect()
     with pytest.raises(UnfinishedOutputError, match="recover_output"):
-        await local.range(1).save_as_text_file(out, overwrite=True, **options)
-    assert await local.recover_output(out, **options)
-    assert await local.text_file(out, **options).collect() == ["x", "y", "z"]
+        await inline_ctx.range(1).save_as_text_file(out, overwrite=True, **options)
+    assert await inline_ctx.recover_output(out, **options)
+    assert await inline_ctx.text_file(out, **options).collect() == ["x", "y", "z"]
     assert len(s3.client.find(s3.bucket)) == 4
 
 
-async def test_checkpoint_on_s3(local, s3):
-    saved = await local.parallelize(range(4), 2).checkpoint(f"{s3.url}/saved", storage_options=s3.options)
+async def test_checkpoint_on_s3(inline_ctx, s3):
+    saved = await inline_ctx.parallelize(range(4), 2).checkpoint(
+        f"{s3.url}/saved", storage_options=s3.options
+    )
     assert await saved.glom().collect() == [[0, 1], [2, 3]]
 
 
@@ -143,11 +145,11 @@ async def test_webhdfs_blocks_become_preferred_locations(ctx, hdfs):
     assert await rdd.collect() == [(f"{hdfs.url}/a", "123456789")] * 30
 
 
-async def test_webhdfs_output(local, hdfs):
+async def test_webhdfs_output(inline_ctx, hdfs):
     for text in ("abc", "xy"):
-        await local.parallelize(text, len(text)).save_as_text_file(f"{hdfs.url}/out", overwrite=True)
+        await inline_ctx.parallelize(text, len(text)).save_as_text_file(f"{hdfs.url}/out", overwrite=True)
     assert sorted(path.name for path in hdfs.root.glob("out/*")) == ["_SUCCESS", "part-00000", "part-00001"]
-    assert await local.text_file(f"{hdfs.url}/out").collect() == ["x", "y"]
+    assert await inline_ctx.text_file(f"{hdfs.url}/out").collect() == ["x", "y"]
 
 
 async def test_memory_works_from_every_executor(ctx):

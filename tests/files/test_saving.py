@@ -31,17 +31,17 @@ async def test_layout(ctx, tmp_path):
 @pytest.mark.parametrize(
     "name", ["gzip", "BZ2", "xz", "zstd", "lz4", "org.apache.hadoop.io.compress.DefaultCodec"]
 )
-async def test_compression_round_trip(local, tmp_path, name):
-    await local.range(3000).filter(lambda n: n < 1000).save_as_text_file(tmp_path / "out", name)
+async def test_compression_round_trip(inline_ctx, tmp_path, name):
+    await inline_ctx.range(3000).filter(lambda n: n < 1000).save_as_text_file(tmp_path / "out", name)
     assert all(part.suffix for part in tmp_path.glob("out/part-*"))
-    assert await local.text_file(tmp_path / "out").map(int).collect() == list(range(1000))
+    assert await inline_ctx.text_file(tmp_path / "out").map(int).collect() == list(range(1000))
 
 
-async def test_compression_follows_the_extension(local, tmp_path):
-    await local.parallelize([1], 1).save_as_json_lines(tmp_path / "out.GZ")
+async def test_compression_follows_the_extension(inline_ctx, tmp_path):
+    await inline_ctx.parallelize([1], 1).save_as_json_lines(tmp_path / "out.GZ")
     assert gzip.decompress((tmp_path / "out.GZ/part-00000.jsonl.gz").read_bytes()) == b"1\n"
     with pytest.raises(ValueError, match="gzip, "):
-        await local.range(1).save_as_text_file(tmp_path / "other", "rar")
+        await inline_ctx.range(1).save_as_text_file(tmp_path / "other", "rar")
 
 
 async def test_a_failure_leaves_nothing_new_and_all_that_was_old(ctx, tmp_path):
@@ -90,19 +90,19 @@ async def test_overwriting_the_input_with_fewer_parts(ctx, tmp_path):
 @pytest.mark.parametrize(
     "name", ["out", "out/thesis.tex", "out/part-00000/inner", "out/part-one.txt", "out/.git/HEAD"]
 )
-async def test_overwrite_refuses_what_is_not_output(local, write, tmp_path, name):
+async def test_overwrite_refuses_what_is_not_output(inline_ctx, write, tmp_path, name):
     write(name, "precious")
     before = contents(tmp_path)
     with pytest.raises(FileExistsError, match="another path"):
-        await local.range(1).save_as_text_file(tmp_path / "out", overwrite=True)
+        await inline_ctx.range(1).save_as_text_file(tmp_path / "out", overwrite=True)
     assert contents(tmp_path) == before
 
 
-async def test_concurrent_saves_never_mix(local, tmp_path):
-    saves = [local.parallelize([n] * 6, 3 + n).save_as_text_file(tmp_path / "out") for n in range(3)]
+async def test_concurrent_saves_never_mix(inline_ctx, tmp_path):
+    saves = [inline_ctx.parallelize([n] * 6, 3 + n).save_as_text_file(tmp_path / "out") for n in range(3)]
     outcomes = await asyncio.gather(*saves, return_exceptions=True)
     assert outcomes.count(None) == 1
-    assert await local.text_file(tmp_path / "out").collect() == [str(outcomes.index(None))] * 6
+    assert await inline_ctx.text_file(tmp_path / "out").collect() == [str(outcomes.index(None))] * 6
 
 
 async def test_a_retried_attempt_leaves_no_duplicates(tmp_path):
@@ -121,8 +121,8 @@ async def test_a_retried_attempt_leaves_no_duplicates(tmp_path):
 
 # Replacing two parts with three takes seven renames.
 @pytest.mark.parametrize("failing", range(7))
-async def test_an_error_in_mid_commit_restores_the_old_output(local, tmp_path, monkeypatch, failing):
-    await local.parallelize("ab", 2).save_as_text_file(tmp_path)
+async def test_an_error_in_mid_commit_restores_the_old_output(inline_ctx, tmp_path, monkeypatch, failing):
+    await inline_ctx.parallelize("ab", 2).save_as_text_file(tmp_path)
     before, replace, calls = contents(tmp_path), os.replace, iter(range(100))
 
     def unreliable(source, target):
@@ -132,7 +132,7 @@ async def test_an_error_in_mid_commit_restores_the_old_output(local, tmp_path, m
 
     monkeypatch.setattr(os, "replace", unreliable)
     with pytest.raises(OSError, match="disk trouble"):
-        await local.parallelize("xyz", 3).save_as_text_file(tmp_path, overwrite=True)
+        await inline_ctx.parallelize("xyz", 3).save_as_text_file(tmp_path, overwrite=True)
     assert contents(tmp_path) == before
 
 
@@ -153,18 +153,18 @@ asyncio.run(main())
 
 
 @pytest.mark.parametrize("step", [0, 2, 4, 6])
-async def test_a_crash_in_mid_commit_loses_nothing(local, tmp_path, step):
+async def test_a_crash_in_mid_commit_loses_nothing(inline_ctx, tmp_path, step):
     out = tmp_path / "out"
-    await local.parallelize("ab", 2).save_as_text_file(out)
+    await inline_ctx.parallelize("ab", 2).save_as_text_file(out)
     assert subprocess.run([sys.executable, "-c", CRASH, out, str(step), tmp_path]).returncode == 9
     assert {b"a\n", b"b\n", b"x\n", b"y\n", b"z\n"} <= set(contents(out).values())
     if step == 0:
-        assert await local.text_file(out).collect() == ["a", "b"]
-        await local.parallelize("xyz", 3).save_as_text_file(out, overwrite=True)
+        assert await inline_ctx.text_file(out).collect() == ["a", "b"]
+        await inline_ctx.parallelize("xyz", 3).save_as_text_file(out, overwrite=True)
     else:
         with pytest.raises(UnfinishedOutputError, match="recover_output"):
-            await local.text_file(out).collect()
-        assert await local.recover_output(out)
+            await inline_ctx.text_file(out).collect()
+        assert await inline_ctx.recover_output(out)
     assert contents(out) == {
         "part-00000": b"x\n",
         "part-00001": b"y\n",

@@ -41,17 +41,17 @@ async def at_every_size(context, path, buffer_sizes=(1, 2, 3, 64), **options):
         (b"a\0b\0c\0", "\0", ["a", "b", "c"]),
     ],
 )
-async def test_known_lines_at_every_split_and_buffer_size(local, write, content, delimiter, expected):
-    assert await at_every_size(local, write("a", content), delimiter=delimiter) == expected
+async def test_known_lines_at_every_split_and_buffer_size(inline_ctx, write, content, delimiter, expected):
+    assert await at_every_size(inline_ctx, write("a", content), delimiter=delimiter) == expected
 
 
 @pytest.mark.parametrize("seed", range(20))
-async def test_every_split_size_gives_the_same_lines(local, write, seed):
+async def test_every_split_size_gives_the_same_lines(inline_ctx, write, seed):
     rng = random.Random(seed)
     delimiter = rng.choice([None, None, None, "é", "ab", "aba", "\n\n", "\r\n"])
     text = "".join(rng.choices(["a", "b", "é", "\n", "\r", "\r\n", delimiter or "\n"], k=14))
     expected = text.split(delimiter) if delimiter else re.split("\r\n|\r|\n", text)
-    found = await at_every_size(local, write("a", text), (rng.randint(1, 9),), delimiter=delimiter)
+    found = await at_every_size(inline_ctx, write("a", text), (rng.randint(1, 9),), delimiter=delimiter)
     assert found == (expected if expected[-1] else expected[:-1])
 
 
@@ -69,10 +69,12 @@ async def test_large_input_uses_every_worker_and_small_input_one(ctx, write):
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32", "utf-8-sig", "cp1252", "gb18030"])
-async def test_encodings(local, write, encoding):
+async def test_encodings(inline_ctx, write, encoding):
     lines = ["café", "", "à la"] + (["\u0a0d\u010a"] if encoding != "cp1252" else [])
     assert (
-        await at_every_size(local, write("a", "\r\n".join(lines).encode(encoding)), (3,), encoding=encoding)
+        await at_every_size(
+            inline_ctx, write("a", "\r\n".join(lines).encode(encoding)), (3,), encoding=encoding
+        )
         == lines
     )
 
@@ -86,8 +88,8 @@ async def test_wrong_encoding_names_file_offset_and_option(ctx, write, encoding,
         await ctx.text_file(path).collect()
 
 
-async def test_errors_replace(local, write):
-    assert await local.text_file(write("a", b"caf\xe9\n"), errors="replace").collect() == ["caf\ufffd"]
+async def test_errors_replace(inline_ctx, write):
+    assert await inline_ctx.text_file(write("a", b"caf\xe9\n"), errors="replace").collect() == ["caf\ufffd"]
 
 
 COMPRESSORS = {
@@ -102,26 +104,26 @@ COMPRESSORS = {
 
 
 @pytest.mark.parametrize("extension", COMPRESSORS)
-async def test_compressed_members_empty_truncated_and_damaged(local, write, extension):
+async def test_compressed_members_empty_truncated_and_damaged(inline_ctx, write, extension):
     compress = COMPRESSORS[extension]
     data = compress(b"a\n" * 100_000) + compress(b"") + compress(b"b\n")
-    whole = local.text_file(write(f"a.{extension}", data), 4)
+    whole = inline_ctx.text_file(write(f"a.{extension}", data), 4)
     assert await whole.get_num_partitions() == 1
     assert await whole.collect() == ["a"] * 100_000 + ["b"]
-    assert await local.text_file(write(f"empty.{extension}", b"")).collect() == []
+    assert await inline_ctx.text_file(write(f"empty.{extension}", b"")).collect() == []
     for name, content in {"cut": data[:-3], "plain": b"this is plain text\n", "zeros": bytes(40)}.items():
         with pytest.raises(FileFormatError, match=rf"{name}\.{extension}, byte \d+: "):
-            await local.text_file(write(f"{name}.{extension}", content)).count()
+            await inline_ctx.text_file(write(f"{name}.{extension}", content)).count()
 
 
 @pytest.mark.parametrize("name", ["a", "a.gz"])
 @pytest.mark.parametrize("length", [101, 500_000])
-async def test_a_record_past_the_limit_is_refused(local, write, name, length):
+async def test_a_record_past_the_limit_is_refused(inline_ctx, write, name, length):
     content = b"y" * 100 + b"\n" + b"x" * length + b"\nz"
     path = write(name, gzip.compress(content) if name.endswith("gz") else content)
     with pytest.raises(FileFormatError, match=r"byte 101: .*max_record_size="):
-        await local.text_file(path, 1, max_record_size=100).count()
-    assert await local.text_file(path, max_record_size=length).count() == 3
+        await inline_ctx.text_file(path, 1, max_record_size=100).count()
+    assert await inline_ctx.text_file(path, max_record_size=length).count() == 3
 
 
 @pytest.mark.parametrize(
@@ -135,6 +137,6 @@ async def test_a_record_past_the_limit_is_refused(local, write, name, length):
         {"x": 1},
     ],
 )
-async def test_bad_arguments_fail_where_they_are_written(local, options):
+async def test_bad_arguments_fail_where_they_are_written(inline_ctx, options):
     with pytest.raises((LookupError, ValueError, TypeError)):
-        local.text_file("a", **options)
+        inline_ctx.text_file("a", **options)
