@@ -10,6 +10,7 @@ import json
 import re
 from functools import cached_property, partial
 from pathlib import Path
+from types import SimpleNamespace
 
 CODECS = {None: None, "gzip": "org.apache.hadoop.io.compress.GzipCodec"}
 
@@ -62,6 +63,10 @@ class Deferred:
 
     def unpersist(self):
         self.value.unpersist()
+
+    async def stats(self):
+        counter = await self._then(lambda rdd: rdd.stats())
+        return SimpleNamespace(count=counter.count(), mean=counter.mean())
 
     def save_as_text_file(self, path, compression=None):
         return self._then(lambda rdd: rdd.saveAsTextFile(path, CODECS[compression]))

@@ -134,7 +134,7 @@ SHUFFLES = [
 ACTIONS = [
     *map(on_numbers, ["collect", "count", "first", "is_empty", "get_num_partitions", "sum", "min", "max"]),
     *map(on_numbers, ["mean", "variance", "stdev", "sample_variance", "sample_stdev"]),
-    operation("stats", lambda s: s.numbers.stats(), lambda stats: (stats.count(), float(stats.mean()))),
+    operation("stats", lambda s: s.numbers.stats(), lambda stats: (stats.count, stats.mean)),
     *(on_numbers(name, 10) for name in ["take", "top", "take_ordered", "histogram"]),
     on_numbers("reduce", add),
     on_numbers("tree_reduce", add),
