@@ -67,8 +67,9 @@ def document(run, command):
             }
         )
     means = {}
+    timings = [row for row in rows if row["compare"] == "seconds"]
     for label in rivals:
-        if found := [row["ratios"][label] for row in rows if label in row["ratios"]]:
+        if found := [row["ratios"][label] for row in timings if label in row["ratios"]]:
             means[label] = {
                 "times": statistics.geometric_mean(each["times"] for each in found),
                 "at_least": any(each["at_least"] for each in found),
@@ -119,17 +120,22 @@ def table(header, rows, text_columns):
 
 def summary(document):
     engines, means = document["engines"], document["geometric_means"]
+    labels = list(dict.fromkeys(label for row in document["workloads"] for label in row["ratios"]))
+    labels.sort(key=lambda label: label != FASTER_PEER)
     rows = [
         [
             row["name"] + (f": {row['about']}" if row["about"] else ""),
             *(cell(row["engines"][engine], row["compare"]) for engine in engines),
-            *(times(row["ratios"].get(label)) for label in means),
+            *(times(row["ratios"].get(label)) for label in labels),
         ]
         for row in document["workloads"]
     ]
     if means:
-        overall = [f"**{times(mean)}** (of {mean['of']})" for mean in means.values()]
-        rows.append(["**geometric mean**", *[""] * len(engines), *overall])
+        overall = [
+            f"**{times(means[label])}** (of {means[label]['of']})" if label in means else ""
+            for label in labels
+        ]
+        rows.append(["**geometric mean of the times**", *[""] * len(engines), *overall])
     versions = ", ".join(f"{name} {version}" for name, version in document["versions"].items())
     notes = [
         f"`{document['command']}` with {document['workers']} workers on {document['hardware']}; {versions}.",
@@ -141,7 +147,7 @@ def summary(document):
         [
             f"## {document['title']}",
             document["about"],
-            table(["workload", *engines, *(f"vs {label}" for label in means)], rows, 1),
+            table(["workload", *engines, *(f"vs {label}" for label in labels)], rows, 1),
             " ".join(notes),
             *(f"- **Fault:** {fault}" for fault in document["faults"]),
         ]
