@@ -7,6 +7,7 @@ from aiordd.core.batches import BATCH_RECORDS, Batches
 from aiordd.core.task import TaskContext
 from aiordd.formats.encoded import EncodedInputFormat
 from aiordd.formats.input import FileInputFormat, FileSplit
+from aiordd.storage.compression import codec_of
 from aiordd.storage.file_errors import malformed, too_large
 from aiordd.storage.filesystems import MB, Blocks, File
 
@@ -33,8 +34,12 @@ class BinaryFilesInputFormat(FileInputFormat[tuple[str, bytes]]):
         self._limit = byte_size("max_record_size", max_record_size)
 
     async def read_batches(self, split: FileSplit, task: TaskContext) -> Batches[tuple[str, bytes]]:
-        blocks = self.blocks(split) if self._decompress else split.file.blocks(size=self.buffer_size)
-        yield [(split.path, await _joined(blocks, split.file, self._limit))]
+        file = split.file
+        if self._decompress or not file.seekable or file.size > self._limit:
+            blocks = self.blocks(split) if self._decompress else file.blocks(size=self.buffer_size)
+            yield [(file.path, await _joined(blocks, file, self._limit))]
+        else:
+            yield [(file.path, await file.read())]
 
 
 class WholeTextInputFormat(EncodedInputFormat[tuple[str, str]]):
@@ -43,7 +48,11 @@ class WholeTextInputFormat(EncodedInputFormat[tuple[str, str]]):
     buffer_size = MB
 
     async def read_batches(self, split: FileSplit, task: TaskContext) -> Batches[tuple[str, str]]:
-        data = await _joined(self.blocks(split), split.file, self.max_record_size)
+        file = split.file
+        if self.recodes or codec_of(file.path) or not file.seekable or file.size > self.max_record_size:
+            data = await _joined(self.blocks(split), file, self.max_record_size)
+        else:
+            data = await file.read()
         offset, data = self.opening(split.path, data)
         yield [(split.path, self.decode(split.path, offset, data))]
 

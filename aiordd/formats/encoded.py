@@ -31,18 +31,18 @@ class EncodedInputFormat(FileInputFormat[T_co]):
         codecs.lookup_error(errors)
         self._encoding = codecs.lookup(encoding).name.removesuffix("-sig")
         self._errors = errors
-        self._recodes = not self._encoding.startswith(_SELF_SYNCHRONISING)
+        self.recodes = not self._encoding.startswith(_SELF_SYNCHRONISING)
         # How to decode frames.
-        self.codec = ("utf-8", "surrogatepass") if self._recodes else (self._encoding, errors)
+        self.codec = ("utf-8", "surrogatepass") if self.recodes else (self._encoding, errors)
         self.max_record_size = byte_size("max_record_size", max_record_size)
         self.expects_nul = False
 
     def is_splittable(self, file: File) -> bool:
-        return not self._recodes and super().is_splittable(file)
+        return not self.recodes and super().is_splittable(file)
 
     def blocks(self, split: FileSplit) -> Blocks:
         blocks = super().blocks(split)
-        return self._recoded(blocks, split.path) if self._recodes else blocks
+        return self._recoded(blocks, split.path) if self.recodes else blocks
 
     async def _recoded(self, blocks: Blocks, path: str) -> Blocks:
         decoder = codecs.getincrementaldecoder(self._encoding)(self._errors)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import repeat
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ from aiordd.core.pacing import Pacer
 from aiordd.core.task import InputFile, TaskContext
 from aiordd.formats.input import FileSplit, InputFormat
 from aiordd.storage.addresses import Address
-from aiordd.storage.filesystems import BLOCK_SIZE, KB, MB, File, for_each
+from aiordd.storage.filesystems import BLOCK_SIZE, KB, File, for_each
 from aiordd.storage.listing import list_files
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ _WORTH_A_TASK = 128 * KB
 _FEW_SPLITS = 64
 # What opening a file costs, as a number of bytes read.
 _OPENING = 16 * KB
-_SMALL_FILE, _FETCHED_TOGETHER = MB // 4, 32
+_SMALL_FILE, _FETCHED_TOGETHER = 128 * KB, 64
 
 
 @dataclass(frozen=True)
@@ -149,6 +149,13 @@ async def _with_small_files_fetched(splits: Sequence[Any]) -> AsyncGenerator[Any
             ]
             contents = await system.read_whole([group[i].file for i in small])
             for i, content in zip(small, contents, strict=True):
-                group[i] = replace(group[i], file=replace(group[i].file, content=content))
+                group[i] = _copy(group[i], file=_copy(group[i].file, content=content))
         for split in group:
             yield split
+
+
+def _copy(original: T, **changes: Any) -> T:
+    """`dataclasses.replace` would cost as much as reading a small file."""
+    copy = object.__new__(type(original))
+    vars(copy).update(vars(original), **changes)
+    return copy

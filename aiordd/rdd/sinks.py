@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from aiordd.rdd.results import Results
-
 from aiordd.actions.checkpoint import checkpoint
 from aiordd.actions.saving import save
 from aiordd.formats.json_lines import JsonLinesOutputFormat
@@ -15,6 +13,7 @@ from aiordd.formats.parquet_writer import ParquetOutputFormat
 from aiordd.formats.pickles import PickleOutputFormat
 from aiordd.formats.sequence_writer import SequenceOutputFormat
 from aiordd.formats.text import TextOutputFormat
+from aiordd.rdd.results import Results
 from aiordd.storage.addresses import Address, PathLike, StorageOptions
 
 if TYPE_CHECKING:

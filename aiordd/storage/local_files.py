@@ -4,8 +4,8 @@ import asyncio
 import os
 import stat
 import zlib
-from collections.abc import AsyncIterable, Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, contextmanager, suppress
+from collections.abc import AsyncIterable, Callable, Sequence
+from contextlib import AsyncExitStack, suppress
 from typing import Any, TypeVar
 
 from aiordd.core.lifetimes import finish
@@ -14,7 +14,9 @@ from aiordd.storage.filesystems import KB, MB, Entry, File, FileSystem
 
 T = TypeVar("T")
 
-_SAMPLE = KB
+_SAMPLE = 2 * KB
+# Opening a pipe would otherwise wait for a writer.
+_READING = os.O_RDONLY | os.O_NONBLOCK
 _FILES_PER_CALL = 256
 
 
@@ -43,11 +45,14 @@ class LocalFileSystem(FileSystem):
         return files
 
     def _describe(self, entry: Entry) -> File:
-        status = os.stat(entry.name)
-        if not stat.S_ISREG(status.st_mode):
-            raise OSError(f"{entry.name} is a pipe, socket or device; copy its data to a file first")
-        with open(entry.name, "rb", buffering=0) as handle:
-            version = (status.st_ino, status.st_mtime_ns, _checksum_of_ends(handle.fileno(), status.st_size))
+        descriptor = os.open(entry.name, _READING)
+        try:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                raise OSError(f"{entry.name} is a pipe or a device; copy its data to a file first")
+            version = (status.st_ino, status.st_mtime_ns, _checksum_of_ends(descriptor, status.st_size))
+        finally:
+            os.close(descriptor)
         return File(entry.name, status.st_size, self, entry.name, version)
 
     async def read(self, file: File, start: int, end: int) -> bytes:
@@ -61,8 +66,10 @@ class LocalFileSystem(FileSystem):
 
         stack = AsyncExitStack()
         try:
-            with _needing(os.path.dirname(name)):
+            try:
                 handle = await finish(stack.enter_async_context(aiofiles.open(name, "wb")))
+            except FileNotFoundError:
+                raise _not_here(os.path.dirname(name)) from None
             async for block in blocks:
                 await handle.write(block)
             await handle.flush()
@@ -115,39 +122,41 @@ def _leads_back(item: os.DirEntry[str], folder: str) -> bool:
 
 def _checksum_of_ends(descriptor: int, size: int) -> int:
     """Tells a file that was appended to from one that was rewritten, longer, in place."""
-    tail = os.pread(descriptor, _SAMPLE, size - _SAMPLE) if size > _SAMPLE else b""
-    return zlib.crc32(os.pread(descriptor, min(size, _SAMPLE), 0) + tail)
+    if size <= _SAMPLE:
+        return zlib.crc32(os.pread(descriptor, size, 0))
+    half = _SAMPLE // 2
+    return zlib.crc32(os.pread(descriptor, half, 0) + os.pread(descriptor, half, size - half))
 
 
 def _read(file: File, start: int, end: int) -> bytes:
-    with _needing(file.name), open(file.name, "rb", buffering=0) as handle:
-        data = b""
-        while len(data) < end - start and (
-            more := os.pread(handle.fileno(), end - start - len(data), start + len(data))
-        ):
+    try:
+        descriptor = os.open(file.name, _READING)
+    except FileNotFoundError:
+        raise _not_here(file.name) from None
+    try:
+        data, length = b"", end - start
+        while len(data) < length and (more := os.pread(descriptor, length - len(data), start + len(data))):
             data += more
-        status = os.fstat(handle.fileno())
+        status = os.fstat(descriptor)
         inode, modified, checksum = file.version
         if (
             status.st_ino != inode
             or status.st_size < file.size
             or (status.st_size == file.size and status.st_mtime_ns != modified)
-            or len(data) != end - start
-            or _checksum_of_ends(handle.fileno(), file.size) != checksum
+            or len(data) != length
+            or _checksum_of_ends(descriptor, file.size) != checksum
         ):
             raise changed(file.path)
+    finally:
+        os.close(descriptor)
     return data
 
 
-@contextmanager
-def _needing(name: str) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:
-        raise FileNotFoundError(
-            f"{name} is not there for the task that needs it. Either it has been removed, or the task is "
-            "on another machine: on a cluster, every node must see the path."
-        ) from None
+def _not_here(name: str) -> FileNotFoundError:
+    return FileNotFoundError(
+        f"{name} is not there for the task that needs it. Either it has been removed, or the task is "
+        "on another machine: on a cluster, every node must see the path."
+    )
 
 
 def _create(name: str, content: bytes) -> None:

@@ -80,7 +80,7 @@ async def test_a_missing_path(ctx, tree, name, caplog):
 
 async def test_a_pipe_is_refused_rather_than_read_as_empty(inline_ctx, tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    with pytest.raises(OSError, match="pipe, socket or device"):
+    with pytest.raises(OSError, match="pipe or a device"):
         await inline_ctx.text_file(tmp_path / "pipe").count()
 
 
