@@ -121,6 +121,7 @@ async def _serve(connection: socket.socket, store: BlockStore, memory: int, flag
             connection.sendall(data)
 
     worker = Worker(send, store, memory, flags, _configure)
+    store.attach(worker)
     sys.stdout, sys.stderr = _Printed(send, "stdout"), _Printed(send, "stderr")
     logging.root.addHandler(_Logged(send))
     loop, messages, closed = asyncio.get_running_loop(), unpacker(), asyncio.Event()

@@ -188,12 +188,18 @@ class ProcessExecutor(LocalExecutor):
     async def start(self, settings: Settings, listener: Listener) -> None:
         self.hash_identity = f"{hash_identity()}/{settings.hash_seed}"
         self.open_scratch(settings)
-        loop = asyncio.get_running_loop()
         for _ in range(settings.workers or usable_cores()):
-            joined = loop.create_future()
-            keeper = loop.create_task(self._keep(settings, listener, joined), context=contextvars.Context())
-            self._keepers.append(keeper)
-            await joined
+            await self.add_worker(settings, listener)
+
+    async def add_worker(self, settings: Settings, listener: Listener) -> None:
+        loop = asyncio.get_running_loop()
+        joined = loop.create_future()
+        keeper = loop.create_task(self._keep(settings, listener, joined), context=contextvars.Context())
+        self._keepers.append(keeper)
+        await joined
+
+    def spawn(self, settings: Settings) -> WorkerProcess:
+        return WorkerProcess(self.store.folder, settings)
 
     async def _keep(self, settings: Settings, listener: Listener, joined: asyncio.Future[None]) -> None:
         """Keeps one worker alive."""
@@ -201,7 +207,7 @@ class ProcessExecutor(LocalExecutor):
         while True:
             started = False
             try:
-                worker = WorkerProcess(self.store.folder, settings)
+                worker = self.spawn(settings)
                 try:
                     worker.hosts = self.hosts
                     await worker.connect(listener.joined)

@@ -11,7 +11,7 @@ import struct
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable, Iterator
-from typing import IO, NamedTuple, TypeAlias
+from typing import IO, Any, NamedTuple, TypeAlias
 
 import msgpack
 
@@ -129,6 +129,16 @@ class BlockStore(ABC):
     def read(self, block: Block, segment: int) -> AsyncGenerator[bytes, None]:
         """The frames of a segment that has some. Raises BlockLostError(name) if they are not all there."""
 
+    async def read_all(self, blocks: Iterable[Block], segment: int) -> AsyncGenerator[bytes, None]:
+        """As `read`, for each block in turn. A store that has to fetch them can fetch many at once."""
+        for block in blocks:
+            async with contextlib.aclosing(self.read(block, segment)) as frames:
+                async for frame in frames:
+                    yield frame
+
+    def attach(self, worker: Any) -> None:  # noqa: B027
+        """Gives a store in a worker process the connection to that process's parent."""
+
     def path(self, name: str) -> str:
         return f"{self.folder}/{name}"
 
@@ -147,7 +157,7 @@ class BlockStore(ABC):
             with contextlib.suppress(OSError):
                 os.unlink(self.path(name))
 
-    def read_local(self, block: Block, segment: int) -> Iterator[bytes]:
+    def read_local(self, block: Block, segment: int, first_frame: int = 0) -> Iterator[bytes]:
         try:
             descriptor = os.open(self.path(block.name), os.O_RDONLY)
         except (FileNotFoundError, NotADirectoryError):
@@ -156,7 +166,7 @@ class BlockStore(ABC):
             slot = _SLOT.unpack(os.pread(descriptor, _SLOT.size, block.table_offset + segment * _SLOT.size))
             if slot[0] + slot[1] > block.table_offset:
                 raise ValueError("the slot points outside the block")
-            for extent in msgpack.unpackb(_read_extent(descriptor, slot)):
+            for extent in msgpack.unpackb(_read_extent(descriptor, slot))[first_frame:]:
                 yield _read_extent(descriptor, extent)
         except (ValueError, struct.error):
             raise BlockLostError(block.name) from None
