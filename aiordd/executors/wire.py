@@ -113,6 +113,8 @@ class Outgoing:
         return self.task
 
     def end(self, _: object = None) -> None:
+        # The task's context leads back here, and that cycle would keep its functions and records.
+        self.task = None
         self._peer.outgoing.pop(self.id, None)
         self._peer.send([END, self.id, self.report, self.error])
 

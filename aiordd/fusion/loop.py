@@ -40,7 +40,7 @@ class Sink:
 
 
 def refuse_awaitable(result: object) -> bool:
-    if inspect.isawaitable(result) or inspect.isasyncgen(result):
+    if type(result) not in _SETTLED and (inspect.isawaitable(result) or inspect.isasyncgen(result)):
         if inspect.iscoroutine(result):
             result.close()
         raise TypeError(

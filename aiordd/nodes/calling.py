@@ -67,20 +67,22 @@ class Caller:
 
     async def _call(self, argument: Any) -> Any:
         if self._threads is not None:
-            result = await self._threads.run(self._function, argument)
-        elif self._plan.awaits == "never":
+            return await self._threads.run(self._plain_call, argument)
+        if self._plan.awaits == "never":
             with self._task.user_code:
-                result = _without_stop(self._function, argument)
-        else:
-            result = self._function(argument)
-            if inspect.isawaitable(result):
-                return await result
-            if self._plan.awaits == "must" and not hasattr(result, "__aiter__"):
-                raise MixUpError(
-                    f"a step given concurrency= returned {type(result).__name__!r}, not an awaitable, so it "
-                    'would freeze the loop. Drop concurrency= for CPU work, or add on="threads" if it blocks.'
-                )
-            return result
+                return _without_stop(self._plain_call, argument)
+        result = self._function(argument)
+        if inspect.isawaitable(result):
+            return await result
+        if self._plan.awaits == "must" and not hasattr(result, "__aiter__"):
+            raise MixUpError(
+                f"a step given concurrency= returned {type(result).__name__!r}, not an awaitable, so it "
+                'would freeze the loop. Drop concurrency= for CPU work, or add on="threads" if it blocks.'
+            )
+        return result
+
+    def _plain_call(self, argument: Any) -> Any:
+        result = self._function(argument)
         try:
             refuse_awaitable(result)
         except TypeError as error:

@@ -12,7 +12,7 @@ import sysconfig
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from aiordd.core.errors import PACKAGE_FOLDER, Origin, ShippingError, log
@@ -113,6 +113,7 @@ class _ParcelPickler(ClassSafePickler):
     def __init__(self, file: io.BytesIO, root: object = None) -> None:
         super().__init__(file)
         self.root = root
+        self._cells: dict[int, CellType] = {}
         self.blobs: list[Blob] = []
 
     def reducer_override(self, obj: Any) -> Any:
@@ -122,9 +123,11 @@ class _ParcelPickler(ClassSafePickler):
             self.blobs += [*obj.needs, obj]
             return int, (obj.id,)
         if isinstance(obj, FunctionType) and _is_application(obj.__code__.co_filename):
-            reduced = self._dynamic_function_reduce(obj)
-            _copy_modules(reduced[2][1]["__globals__"], _names_in(obj.__code__), {})
-            return reduced
+            make, (*arguments, empty_cells), state, *rest = self._dynamic_function_reduce(obj)
+            _copy_modules(state[1]["__globals__"], _names_in(obj.__code__), {})
+            # Functions that share a variable must still share it in the worker.
+            shared = map(self._cells.setdefault, map(id, obj.__closure__ or ()), empty_cells or ())
+            return make, (*arguments, empty_cells and tuple(shared)), state, *rest
         if type(obj) is struct.Struct:  # A common global, and only a format.
             return struct.Struct, (obj.format,)
         if isinstance(obj, _CACHED_FUNCTION):

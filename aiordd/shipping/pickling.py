@@ -2,9 +2,10 @@
 
 import functools
 import io
+import marshal
 import pickle
 from collections.abc import Callable
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -26,13 +27,18 @@ def _fill_class(cls: type, packed: tuple[Callable[[type, Any], None], Any, bool]
         fill(cls, state)
 
 
+def _reduce_code(code: CodeType) -> tuple[Any, ...]:
+    # cloudpickle's own way drops the file's name, which tracebacks need.
+    return marshal.loads, (marshal.dumps(code),)
+
+
 class ClassSafePickler(cloudpickle.Pickler):  # type: ignore[misc]
     refreshes_classes = False
 
     def __init__(self, file: io.BytesIO) -> None:
         # A dict, since cloudpickle's ChainMap costs a Python call and an exception for each object.
         own, registered = cloudpickle.Pickler.dispatch_table.maps
-        self.dispatch_table = {**registered, **own}
+        self.dispatch_table = {**registered, **own, CodeType: _reduce_code}
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
 
     def reducer_override(self, obj: Any) -> Any:

@@ -1,0 +1,106 @@
+"""With a tiny budget everything spills, and must give exactly what it gives in memory, order included."""
+
+import math
+import random
+import resource
+from operator import add
+
+import pytest
+from probes import blocks
+
+import aiordd
+
+
+@pytest.fixture(scope="module")
+async def contexts():
+    async with (
+        aiordd.Context(workers=2, seed=1, memory="256KB") as small,
+        aiordd.Context(workers=2, seed=1) as large,
+    ):
+        yield small, large
+
+
+def pair(n):
+    rng = random.Random(n)
+    kind = rng.random()
+    key = "hot" if kind < 0.3 else float("nan") if kind < 0.31 else (n % 7, None) if kind < 0.4 else n % 5000
+    return key, "x" * 100_000 if n % 3001 == 0 else str(n)
+
+
+def spilled_bytes(rdd):
+    def with_metrics(records):
+        return [(list(records), aiordd.TaskContext.get().metrics.bytes_spilled)]
+
+    return rdd.map_partitions(with_metrics)
+
+
+OPERATIONS = {
+    "reduce": lambda pairs: pairs.reduce_by_key(add),
+    "reduce in place": lambda pairs: pairs.partition_by(2).fold_by_key("", add),
+    "group": lambda pairs: pairs.group_by_key(),
+    "distinct": lambda pairs: pairs.distinct(),
+    "cogroup": lambda pairs: pairs.cogroup(pairs.filter(lambda kv: kv[1][-1] == "7").partition_by(2)),
+    "join": lambda pairs: pairs.full_outer_join(pairs.map_values(len).reduce_by_key(max, 3), 2),
+    "sort": lambda pairs: pairs.sort_by(lambda kv: len(kv[1])),
+    "sort down": lambda pairs: pairs.sort_by(lambda kv: kv[1][-2:], ascending=False),
+    "sort by keyfunc": lambda pairs: pairs.sort_by_key(keyfunc=str),
+}
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+async def test_spilling_changes_nothing(contexts, operation):
+    small, large = [
+        await spilled_bytes(OPERATIONS[operation](ctx.range(15_000, num_slices=3).map(pair))).collect()
+        for ctx in contexts
+    ]
+    assert any(spilled for _, spilled in small)
+    assert not any(spilled for _, spilled in large)
+    assert repr([records for records, _ in small]) == repr([records for records, _ in large])
+
+
+@pytest.mark.parametrize("ascending", [True, False])
+async def test_a_sort_of_many_runs_is_stable(contexts, ascending):
+    def key(n):
+        return n * 7919 % 1013
+
+    for ctx in contexts:
+        result = await ctx.range(150_000).sort_by(key, ascending, 1).collect()
+        assert result == sorted(range(150_000), key=key, reverse=not ascending)
+
+
+async def test_nans_are_one_key_when_spilled(contexts):
+    pairs = contexts[0].range(30_000).map(lambda n: (float("nan") if n % 3 else float(n), 1))
+    assert await pairs.reduce_by_key(add).filter(lambda kv: math.isnan(kv[0])).values().collect() == [20_000]
+
+
+async def test_a_hot_keys_values_stay_on_disk_and_read_like_a_list(contexts):
+    def examine(values):
+        return (
+            type(values) is list,
+            len(values),
+            sum(values),
+            sum(values),
+            values[-1],
+            values[5:8],
+            repr(values),
+        )
+
+    groups = contexts[0].range(100_000).key_by(lambda n: 0).group_by_key()
+    total, shown = sum(range(100_000)), "[0, 1, 2, 3, 4, ... 100,000 values]"
+    assert await groups.values().map(examine).collect() == [
+        (False, 100_000, total, total, 99_999, [5, 6, 7], shown)
+    ]
+    assert await groups.collect() == [(0, list(range(100_000)))]
+
+
+async def test_a_large_cartesian_side_spills(contexts):
+    small, large = [await ctx.range(3).cartesian(ctx.range(9000).map(str)).collect() for ctx in contexts]
+    assert small == large
+
+
+async def test_thousands_of_partitions_need_few_files_and_descriptors(tmp_path):
+    async with aiordd.Context(workers=2, scratch_dir=tmp_path) as ctx:
+        await ctx.range(2).foreach(lambda _: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64)))
+        rdd = ctx.range(5000, num_slices=300).key_by(str).group_by_key(2000)
+        assert await rdd.count() == 5000
+        assert len(blocks(tmp_path)) == 300
