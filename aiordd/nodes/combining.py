@@ -83,8 +83,8 @@ class Zip(Node[tuple[Any, Any]]):
                 yield pairs
         if left or right:
             raise ValueError(
-                f"zip needs the same number of records in each partition, but the {'left' if left else 'right'} "
-                "side has more. To pair by position, join the results of zip_with_index."
+                "zip needs the same number of records in each partition, but the "
+                f"{'left' if left else 'right'} side has more. To pair by position, join the results of zip_with_index."
             )
 
 

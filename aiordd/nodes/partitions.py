@@ -101,7 +101,7 @@ class MapPartitions(Unary[Any]):
 async def _bridge(
     outputs: Callable[[Iterator[Any]], Iterable[Any]], source: Batches[Any], task: TaskContext
 ) -> Batches[Any]:
-    """Runs a plain function over an async source. A greenlet lets it wait, yet stay on the signalled thread."""
+    """Runs a plain function over an async source. In a greenlet it can wait, and still get signals."""
     clock, batch = task.clock, []
 
     def wait(for_input: bool) -> Any:

@@ -210,5 +210,5 @@ def _check_partitions(node: Node[Any], partitions: Any) -> None:
         isinstance(split, Partition) and split.index == position for position, split in enumerate(partitions)
     ):
         raise ValueError(
-            f"{type(node).__name__}.get_partitions must return a list of Partition with indexes 0, 1, 2 and so on"
+            f"{type(node).__name__}.get_partitions must return a list of Partition, indexed from 0"
         )

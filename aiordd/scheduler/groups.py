@@ -10,7 +10,7 @@ active_groups: ContextVar[tuple["JobGroup", ...]] = ContextVar("aiordd_groups", 
 
 
 class JobGroup:
-    """Made by `ctx.job_group`. It covers the jobs started inside its `with` block, in any task begun there."""
+    """Made by `ctx.job_group`. It covers jobs started in its `with` block, or in tasks begun there."""
 
     def __init__(self, name: str) -> None:
         self.name = name

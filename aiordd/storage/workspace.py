@@ -45,8 +45,8 @@ class Workspace:
         return SpillFile(self.store.folder, self.metrics)
 
     async def read(self, source_id: int, index: int, segment: int) -> AsyncGenerator[bytes, None]:
-        for block in self.inputs[source_id, index]:
-            async with aclosing(self.store.read(Block(*block), segment)) as frames:
-                async for frame in frames:
-                    self.metrics.bytes_read += len(frame)
-                    yield frame
+        blocks = map(Block._make, self.inputs[source_id, index])
+        async with aclosing(self.store.read_all(blocks, segment)) as frames:
+            async for frame in frames:
+                self.metrics.bytes_read += len(frame)
+                yield frame

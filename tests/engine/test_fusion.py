@@ -81,7 +81,7 @@ def random_steps(rng, path):
                 [f"('filter', lambda x: {a})"],
                 [f"('flat_map', lambda x: [{a}, {b}])"],
                 [
-                    f"('map', lambda x: ({a}, {b})), ('map_values', lambda x: {a}), ('map', lambda p: p[0] - p[1])"
+                    f"('map', lambda x: ({a}, {b})), ('map_values', lambda x: {a}), ('map', sum)"
                 ],
             ]
         )

@@ -15,7 +15,7 @@ class Source:
 
     async def __call__(self):
         try:
-            for self.made in itertools.count():  # noqa: B020
+            for self.made in itertools.count():
                 yield self.made
         finally:
             self.closed = True
