@@ -27,6 +27,7 @@ from aiordd.core.errors import (
 from aiordd.core.node import Node, Partition, RunJob
 from aiordd.core.partitioner import HashPartitioner, Partitioner, RangePartitioner
 from aiordd.core.task import InputFile, Metrics, TaskContext
+from aiordd.executors.ray.executor import RayExecutor
 from aiordd.formats import (
     File,
     FileChangedError,
@@ -78,6 +79,7 @@ __all__ = [
     "PipeError",
     "RangeDependency",
     "RangePartitioner",
+    "RayExecutor",
     "RecordStream",
     "RemoteError",
     "Resource",

@@ -1,0 +1,86 @@
+"""The life of the gateway process."""
+
+import asyncio
+import contextlib
+import os
+import pickle
+import socket
+import sys
+import traceback
+from collections.abc import AsyncIterator
+from urllib.parse import urlsplit
+
+from aiordd.executors.base import Message
+from aiordd.executors.processes import pack, unpacker
+from aiordd.executors.ray import messages
+
+_KNOCK_SECONDS = 5.0
+
+
+async def _messages(reader: asyncio.StreamReader) -> AsyncIterator[Message]:
+    received = unpacker()
+    with contextlib.suppress(ConnectionError):
+        while data := await reader.read(1 << 20):
+            received.feed(data)
+            for message in received:
+                yield message
+
+
+def _knock(address: str) -> None:
+    """Ray would try a closed port for many minutes."""
+    if address != "auto":
+        parts = urlsplit(f"//{address}")
+        socket.create_connection((parts.hostname, parts.port or 0), _KNOCK_SECONDS).close()
+
+
+async def _orphaned() -> None:
+    # The service's forked children may keep its end of the socket open.
+    parent = os.getppid()
+    while os.getppid() == parent:
+        await asyncio.sleep(0.5)
+
+
+async def _serve(connection: socket.socket) -> None:
+    reader, writer = await asyncio.open_unix_connection(sock=connection, limit=1 << 20)
+    incoming = _messages(reader)
+    request: messages.Request = pickle.loads((await anext(incoming))[1])
+    driver = None
+
+    async def drive() -> None:
+        nonlocal driver
+        try:
+            await asyncio.to_thread(_knock, request.address)
+            from aiordd.executors.ray.driver import Driver
+
+            connecting = Driver(request, writer)
+            await connecting.connect()
+            driver = connecting
+            await driver.watch()
+        except Exception as error:
+            writer.write(pack([messages.FAILED, messages.last_line(error)]))
+
+    async def listen() -> None:
+        async for message in incoming:
+            if message[0] == messages.DISCONNECT:
+                return
+            if driver is not None:
+                driver.forward(message)
+
+    tasks = [asyncio.create_task(work) for work in (drive(), listen(), _orphaned())]
+    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in tasks:
+        task.cancel()
+    if driver is not None:
+        await driver.close()
+
+
+def main() -> None:
+    connection = socket.socket(fileno=int(sys.argv[1]))
+    connection.set_inheritable(False)
+    del sys.argv[1:]
+    try:
+        asyncio.new_event_loop().run_until_complete(_serve(connection))
+    except Exception:
+        traceback.print_exc()
+    # A thread may still be inside a call to Ray that will never return.
+    os._exit(0)
