@@ -46,6 +46,8 @@ from aiordd.scheduler.groups import JobGroup
 from aiordd.shipping.accumulator import Accumulator
 from aiordd.shipping.broadcast import Broadcast
 from aiordd.shipping.resource import Resource, resource
+from aiordd.watching.events import Event, EventStream
+from aiordd.watching.info import Failure, JobInfo, StageInfo, StepInfo, TaskInfo, WorkerInfo
 
 __all__ = [
     "RDD",
@@ -57,6 +59,9 @@ __all__ = [
     "ContextError",
     "DataLostError",
     "Dependency",
+    "Event",
+    "EventStream",
+    "Failure",
     "File",
     "FileChangedError",
     "FileFormatError",
@@ -67,6 +72,7 @@ __all__ = [
     "InputFormat",
     "JobCancelledError",
     "JobGroup",
+    "JobInfo",
     "KeyOrdering",
     "Limit",
     "Metrics",
@@ -88,11 +94,15 @@ __all__ = [
     "Serializer",
     "ShippingError",
     "ShuffleDependency",
+    "StageInfo",
     "Stats",
+    "StepInfo",
     "TaskContext",
+    "TaskInfo",
     "TextInputFormat",
     "TooManyErrorsError",
     "UnfinishedOutputError",
+    "WorkerInfo",
     "WorkerLostError",
     "resource",
 ]

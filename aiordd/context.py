@@ -28,6 +28,8 @@ from aiordd.scheduler.groups import JobGroup
 from aiordd.scheduler.runner import Runner
 from aiordd.shipping.accumulator import Accumulator
 from aiordd.shipping.broadcast import Broadcast
+from aiordd.watching.events import EventStream
+from aiordd.watching.info import JobInfo
 from aiordd.watching.monitor import Monitor
 
 T = TypeVar("T")
@@ -211,6 +213,31 @@ class Context(FileSources):
         5
         """
         return Accumulator(zero, merge)
+
+    @property
+    def jobs(self) -> list[JobInfo]:
+        """The running jobs, the last 100 that ended and the last 20 that failed; oldest first.
+
+        >>> await ctx.range(3).set_name("ids").count()
+        3
+        >>> job = ctx.jobs[-1]
+        >>> job.name, job.state, job.metrics.records_read
+        ('ids', 'succeeded', 3)
+        """
+        return self._monitor.jobs
+
+    def events(self, buffer: int = 1000) -> EventStream:
+        """What happens to jobs, stages, tasks and workers from now on, as an async iterator.
+
+        A listener that falls `buffer` events behind loses the oldest, and gets one "events_dropped" instead.
+
+        >>> events = ctx.events()
+        >>> await ctx.range(3).count()
+        3
+        >>> (await anext(events)).kind
+        'job_started'
+        """
+        return self._monitor.events(whole_number("buffer", buffer))
 
     def job_group(self, name: str) -> JobGroup:
         """Names the jobs started inside a `with` block, and can cancel them together.

@@ -1,48 +1,93 @@
-"""Hears from the scheduler what every job and task does."""
+"""Hears from the scheduler what every job and worker does, and remembers a bounded part of it."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import itertools
+from collections import deque
+from collections.abc import Sequence
+from operator import attrgetter
+from time import time
 
 from aiordd.core.errors import Origin
-from aiordd.core.node import Node
-from aiordd.core.task import Metrics
+from aiordd.watching.events import Backlog, Event, EventStream, Kind
+from aiordd.watching.info import JobInfo, StageInfo, TaskInfo, WorkerInfo, presentable
+from aiordd.watching.job_watch import JobWatch, TaskWatch
+from aiordd.watching.progress import Bars, wants_bars
 
+__all__ = ["JobWatch", "Monitor", "TaskWatch"]
 
-class TaskWatch:
-    def ended(self, error: BaseException | None) -> None:
-        """`error` is a CancelledError if the task was stopped."""
-
-
-class JobWatch:
-    def planned(self, node: Node[Any], stage_id: int, partitions: int, finished: Callable[[int], int]) -> None:
-        """The job asks for `partitions` of `node`, as result stage `stage_id`. `take` does so repeatedly.
-
-        A shuffle's stage has its dependency's id, and a cache's stage has its node's. `finished` gives how
-        many of a stage's partitions exist.
-        """
-
-    def task_started(
-        self, stage_id: int, partition: int, attempt: int, worker: str, metrics: Callable[[], Metrics]
-    ) -> TaskWatch:
-        return TaskWatch()
-
-    def ended(self, error: BaseException | None) -> None:
-        """`error` is a CancelledError or a JobCancelledError if the job was stopped."""
+_JOBS_KEPT = 100
+_STAGES_KEPT = 10_000
+# Apart from the rest, or a busy service would forget a failure before anyone looked.
+_FAILURES_KEPT = 20
+_DEPARTURES_KEPT = 20
 
 
 class Monitor:
     def __init__(self, progress: bool | None) -> None:
-        self.progress = progress
+        self.workers: dict[str, WorkerInfo] = {}
+        self.departed: deque[WorkerInfo] = deque(maxlen=_DEPARTURES_KEPT)
+        self._ids = itertools.count(1)
+        self._running: dict[int, JobInfo] = {}
+        self._ended: deque[JobInfo] = deque(maxlen=_JOBS_KEPT)
+        self._failed: deque[JobInfo] = deque(maxlen=_FAILURES_KEPT)
+        self._backlogs: set[Backlog] = set()
+        self._bars = Bars(self._running) if wants_bars(progress) else None
+        self._closed = False
+
+    @property
+    def jobs(self) -> list[JobInfo]:
+        return sorted({*self._running.values(), *self._ended, *self._failed}, key=attrgetter("id"))
+
+    def events(self, size: int) -> EventStream:
+        return EventStream(self._backlogs, size, self._closed)
+
+    def publish(
+        self,
+        kind: Kind,
+        job: JobInfo | None = None,
+        stage: StageInfo | None = None,
+        task: TaskInfo | None = None,
+        worker: WorkerInfo | None = None,
+    ) -> None:
+        if self._backlogs:
+            event = Event(kind, time(), job, stage, task, worker)
+            for backlog in self._backlogs.copy():  # The garbage collector may remove one.
+                backlog.add(event)
 
     def job_started(self, origin: Origin, group: str | None, name: str | None) -> JobWatch:
         """Called in the awaiter's contextvars. `name` is that of the RDD."""
-        return JobWatch()
+        name, group = name and presentable(name), group and presentable(group)
+        job = JobInfo(id=next(self._ids), started=time(), origin=origin, name=name, group=group)
+        self._running[job.id] = job
+        if self._bars is not None:
+            self._bars.wake()
+        return JobWatch(self, job)
+
+    def job_ended(self, job: JobInfo) -> None:
+        del self._running[job.id]
+        self._ended.append(job)
+        if job.state == "failed":
+            self._failed.append(job)
+        if len(job.stages) > _STAGES_KEPT // _JOBS_KEPT:
+            for kept in (self._ended, self._failed):
+                while len(kept) > 1 and sum(len(old.stages) for old in kept) > _STAGES_KEPT:
+                    kept.popleft()
+        if self._bars is not None:
+            self._bars.remove(job)
+        self.publish("job_ended", job)
 
     def worker_joined(self, worker: str, hosts: Sequence[str], pid: int | None) -> None:
-        pass
+        self.workers[worker] = WorkerInfo(worker, tuple(hosts), pid)
+        self.publish("worker_joined", worker=self.workers[worker])
 
     def worker_left(self, worker: str, reason: str) -> None:
-        pass
+        gone = self.workers.pop(worker)
+        gone.left, gone.running_tasks = presentable(reason), 0
+        self.departed.append(gone)
+        self.publish("worker_left", worker=gone)
 
     def close(self) -> None:
-        pass
+        self._closed = True
+        if self._bars is not None:
+            self._bars.close()
+        for backlog in self._backlogs.copy():
+            backlog.close()

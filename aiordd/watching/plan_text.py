@@ -1,0 +1,58 @@
+"""Plans and lineage as text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from aiordd.core.dependency import ShuffleDependency
+from aiordd.core.lineage import dependencies_of, parents_first
+from aiordd.core.node import Node
+from aiordd.watching.info import StageInfo, line_of
+from aiordd.watching.outline import step_of
+
+PURPOSES = {"shuffle": "writes a shuffle", "cache": "fills a cache", "result": "gives the result"}
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def plan_text(stages: Sequence[StageInfo]) -> str:
+    numbers = {stage.id: number for number, stage in enumerate(stages, 1)}
+    steps = [step for stage in stages for step in stage.steps]
+    call_width = max(len(str(step)) for step in steps)
+    line_width = max(len(line_of(step.origin)) for step in steps)
+    lines = []
+    for stage in stages:
+        facts = [counted(stage.partitions or 0, "partition")]
+        if stage.parents:
+            facts.append("reads " + " and ".join(f"stage {numbers[parent]}" for parent in stage.parents))
+        if stage.state == "reused":
+            facts.append(f"does not run: its {stage.kind} is reused")
+        else:
+            facts.append(PURPOSES[stage.kind] + (f" ({stage.finished:,} reused)" if stage.finished else ""))
+        lines.append(f"Stage {numbers[stage.id]}: {', '.join(facts)}")
+        for step in stage.steps:
+            where = step.on + (", fused" if step.fused else "")
+            lines.append(f"  {step!s:{call_width}}  {line_of(step.origin):{line_width}}  {where}")
+    return "\n".join(lines)
+
+
+def lineage_text(root: Node[Any]) -> str:
+    """Nodes refer to each other by number. Indenting would make the text grow with the square of the depth."""
+    nodes = parents_first(root)[::-1]
+    numbers = {node.ledger.id: number for number, node in enumerate(nodes, 1)}
+    lines = []
+    for node in nodes:
+        ledger = node.ledger
+        facts = [f"[{numbers[ledger.id]}] {step_of(node)} {line_of(ledger.origin)}".rstrip()]
+        if ledger.partitions is not None:
+            facts.append(counted(len(ledger.partitions), "partition"))
+        if ledger.level:
+            facts.append(f"persisted ({ledger.level})")
+        if sources := [
+            f"{'shuffle of ' if isinstance(link, ShuffleDependency) else ''}[{numbers[link.parent.ledger.id]}]"
+            for link in dependencies_of(node)
+        ]:
+            facts.append("from " + " and ".join(sources))
+        lines.append(", ".join(facts))
+    return "\n".join(lines)

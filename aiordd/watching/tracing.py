@@ -1,0 +1,72 @@
+"""OpenTelemetry spans and counters. Imported only once the application has imported OpenTelemetry itself."""
+
+import dataclasses
+
+from opentelemetry import context, metrics, trace
+
+from aiordd.watching.info import JobInfo, StageInfo
+
+_tracer = trace.get_tracer("aiordd")
+_meter = metrics.get_meter("aiordd")
+_jobs = _meter.create_counter("aiordd.jobs", "{job}", "Jobs that have ended")
+_duration = _meter.create_histogram("aiordd.job.duration", "s", "How long jobs took")
+_counters = {
+    name: _meter.create_counter(f"aiordd.{name}", unit)
+    for unit, names in {
+        "{record}": ["records_read", "records_written", "skipped"],
+        "By": ["bytes_read", "bytes_written", "bytes_spilled"],
+        "{call}": ["retries"],
+    }.items()
+    for name in names
+}
+
+
+class JobTrace:
+    def __init__(self, job: JobInfo) -> None:
+        self._job = job
+        self._stages: dict[int, trace.Span] = {}
+        self._span = span = _tracer.start_span(f"aiordd {job.origin.name}")
+        if span.is_recording():
+            names = {"aiordd.job.name": job.name, "aiordd.job.group": job.group}
+            span.set_attributes({key: name for key, name in names.items() if name})
+            _, file, line = job.origin
+            span.set_attributes({"aiordd.job.id": job.id, "code.file.path": file, "code.line.number": line})
+            # Never detached: this is the job's own task. The spans of async steps then fall under the job's.
+            context.attach(trace.set_span_in_context(span))
+
+    def stage_started(self, stage: StageInfo) -> None:
+        if self._span.is_recording():
+            self._stages[stage.id] = _tracer.start_span(
+                f"aiordd {stage.kind} stage",
+                trace.set_span_in_context(self._span),
+                attributes={
+                    "aiordd.stage.id": stage.id,
+                    "aiordd.stage.partitions": stage.partitions or 0,
+                    "aiordd.stage.steps": [str(step) for step in stage.steps],
+                },
+            )
+
+    def stage_ended(self, stage: StageInfo) -> None:
+        if (span := self._stages.pop(stage.id, None)) is not None:
+            self._end(span, stage)
+
+    def job_ended(self) -> None:
+        job = self._job
+        labels = {"aiordd.action": job.origin.name, "aiordd.state": job.state}
+        _jobs.add(1, labels)
+        _duration.record(job.seconds, labels)
+        counts = job.metrics
+        for name, counter in _counters.items():
+            if count := getattr(counts, name):
+                counter.add(count)
+        if self._span.is_recording():
+            self._end(self._span, job)
+
+    def _end(self, span: trace.Span, work: JobInfo | StageInfo) -> None:
+        counts = dataclasses.asdict(work.metrics)
+        span.set_attributes({f"aiordd.{name}": counts[name] for name in _counters})
+        span.set_attribute("aiordd.state", work.state)
+        if work.state == "failed" and (failure := self._job.failure):
+            span.set_attribute("error.type", failure.type)
+            span.set_status(trace.StatusCode.ERROR, str(failure))
+        span.end()
