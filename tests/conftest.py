@@ -1,7 +1,9 @@
 import os
 import sys
+from contextlib import AsyncExitStack
 
 import pytest
+from cluster.local_cluster import local_cluster
 
 import aiordd
 
@@ -15,6 +17,21 @@ async def pctx():
 @pytest.fixture(scope="session")
 async def inline_ctx():
     async with aiordd.Context(workers=2, executor="inline", progress=False) as context:
+        yield context
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    with local_cluster("head", "other") as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+async def ray_ctx(ray_cluster):
+    context = aiordd.Context(executor=aiordd.RayExecutor(ray_cluster.address), progress=False)
+    async with AsyncExitStack() as stack:
+        with ray_cluster.environment():
+            await stack.enter_async_context(context)
         yield context
 
 
