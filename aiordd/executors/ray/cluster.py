@@ -74,6 +74,15 @@ class _Refusal(Link):
         """Nothing is running."""
 
 
+def _with_advice(packed: list[Any]) -> list[Any]:
+    """A record's class, or an import inside a function, can also find a module missing."""
+    error = unpack_error(packed)
+    if not isinstance(error, ModuleNotFoundError):
+        return packed
+    error.add_note("aiordd: install the module on every node, or send it with RayExecutor(runtime_env=...)")
+    return pack_error(error)
+
+
 class Cluster:
     def __init__(self, request: messages.Request, timeout: float, listener: Listener) -> None:
         self.members: dict[str, Member] = {}
@@ -199,6 +208,8 @@ class Cluster:
     def _receive(self, message: Message) -> None:
         match message:
             case [messages.SAID, worker_id, said]:
+                if said[0] == wire.END and said[3]:
+                    said[3] = _with_advice(said[3])
                 self._workers[worker_id].receive(said)
             case [messages.ANSWER, call_id, result, error]:
                 self._settle(call_id, result, error)
