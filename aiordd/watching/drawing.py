@@ -81,7 +81,9 @@ def _draw_stage(svg: Element, box: _Box, number: int, stage: StageInfo, of_job: 
         return
     status = f"{stage.finished:,}/{stage.partitions:,} {stage.state}"
     status = status if of_job or idle else counted(stage.partitions, "partition")
-    _add(svg, "text", status, x=box.x + _WIDTH - _MARGIN, y=box.y + 20, fill="currentColor", text_anchor="end")
+    _add(
+        svg, "text", status, x=box.x + _WIDTH - _MARGIN, y=box.y + 20, fill="currentColor", text_anchor="end"
+    )
     bar = {"x": box.x + _MARGIN, "y": box.y + _HEADER - 6, "height": 3, "fill": colour}
     length = _WIDTH - 2 * _MARGIN
     _add(svg, "rect", None, **bar, width=length, fill_opacity=0.2)

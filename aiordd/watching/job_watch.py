@@ -77,7 +77,9 @@ class JobWatch:
         monitor.publish("job_started", job)
         self._log(logging.DEBUG, "started")
 
-    def planned(self, node: Node[Any], stage_id: int, partitions: int, finished: Callable[[int], int]) -> None:
+    def planned(
+        self, node: Node[Any], stage_id: int, partitions: int, finished: Callable[[int], int]
+    ) -> None:
         """The job asks for `partitions` of `node`, as result stage `stage_id`. `take` does so repeatedly.
 
         A shuffle's stage has its dependency's id, and a cache's stage has its node's. `finished` gives how
@@ -107,7 +109,9 @@ class JobWatch:
             else:
                 known.parents = stage.parents
         if stage_id not in self._stages:  # Its node has been unpersisted since.
-            blank = StageInfo(id=stage_id, kind="cache", state="waiting", partitions=None, steps=(), parents=())
+            blank = StageInfo(
+                id=stage_id, kind="cache", state="waiting", partitions=None, steps=(), parents=()
+            )
             self._add(blank, finished)
 
     def task_started(
@@ -122,7 +126,12 @@ class JobWatch:
             if self._trace is not None:
                 self._trace.stage_started(stage)
         task = TaskInfo(
-            started=now, stage_id=stage_id, partition=partition, attempt=attempt, worker=worker, _metrics=metrics
+            started=now,
+            stage_id=stage_id,
+            partition=partition,
+            attempt=attempt,
+            worker=worker,
+            _metrics=metrics,
         )
         stage._running[task] = None
         if (host := self._monitor.workers.get(worker)) is not None:

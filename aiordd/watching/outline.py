@@ -8,10 +8,11 @@ from aiordd.core.errors import Origin
 from aiordd.core.lineage import dependencies_of, parents_first
 from aiordd.core.node import Node
 from aiordd.nodes.calls import Calls
+from aiordd.nodes.partitions import MapPartitions
 from aiordd.nodes.steps import Step
 from aiordd.watching.info import StageInfo, StepInfo
 
-# What a stage reads, by that stage's id: the node that ends it, and for a shuffle, the call that asked for it.
+# What a stage reads, by that stage's id: the node that ends it, and for a shuffle, the call that made it.
 _Inputs = dict[int, tuple[Node[Any], Origin | None]]
 
 
@@ -70,9 +71,16 @@ def _nodes_and_inputs(last: Node[Any], *, filling: bool) -> tuple[list[Node[Any]
 
 
 def step_of(node: Node[Any], fused: bool = False) -> StepInfo:
-    on = node.plan.place if isinstance(node, Calls) else node.on
+    on = (
+        node.plan.place
+        if isinstance(node, Calls)
+        else node.place
+        if isinstance(node, MapPartitions)
+        else node.on
+    )
     # Only a name: a repr could show what a partial or a bound method holds.
-    function = vars(node).get("function")
+    takes_none = isinstance(node, Step) and node.kind in ("keys", "values")
+    function = None if takes_none else vars(node).get("function")
     is_ours = str(getattr(function, "__module__", "")).startswith("aiordd.")
     name = getattr(function, "__name__", type(function).__name__) if callable(function) else None
     return StepInfo(node.ledger.origin, on, None if is_ours else name, node.ledger.name, fused)
@@ -80,7 +88,9 @@ def step_of(node: Node[Any], fused: bool = False) -> StepInfo:
 
 def _steps(nodes: list[Node[Any]], shuffle: Origin | None, reader_on: str) -> list[StepInfo]:
     """Works back from the stage's end, since a cheap source runs wherever its reader does."""
-    steps = [StepInfo(shuffle, "workers", fused=bool(nodes) and isinstance(nodes[-1], Step))] if shuffle else []
+    steps = (
+        [StepInfo(shuffle, "workers", fused=bool(nodes) and isinstance(nodes[-1], Step))] if shuffle else []
+    )
     feeds_a_loop = shuffle is not None
     for node in reversed(nodes):
         fused = isinstance(node, Step) and (

@@ -38,7 +38,7 @@ def plan_text(stages: Sequence[StageInfo]) -> str:
 
 
 def lineage_text(root: Node[Any]) -> str:
-    """Nodes refer to each other by number. Indenting would make the text grow with the square of the depth."""
+    """Nodes refer to each other by number. Indenting would make the text grow with depth squared."""
     nodes = parents_first(root)[::-1]
     numbers = {node.ledger.id: number for number, node in enumerate(nodes, 1)}
     lines = []
@@ -50,7 +50,7 @@ def lineage_text(root: Node[Any]) -> str:
         if ledger.level:
             facts.append(f"persisted ({ledger.level})")
         if sources := [
-            f"{'shuffle of ' if isinstance(link, ShuffleDependency) else ''}[{numbers[link.parent.ledger.id]}]"
+            "shuffle of " * isinstance(link, ShuffleDependency) + f"[{numbers[link.parent.ledger.id]}]"
             for link in dependencies_of(node)
         ]:
             facts.append("from " + " and ".join(sources))

@@ -1,0 +1,13 @@
+"""aiordd inside a FastAPI service: one Context for the app's life, and jobs that end with their request."""
+
+from importlib.util import find_spec
+
+if not (find_spec("fastapi") and find_spec("jinja2")):
+    raise ImportError("aiordd.fastapi needs the fastapi extra: pip install 'aiordd[fastapi]'")
+
+from aiordd.fastapi.dependencies import ContextDep
+from aiordd.fastapi.lifetime import lifespan
+from aiordd.fastapi.ndjson import NDJSONResponse
+from aiordd.fastapi.pages import dashboard
+
+__all__ = ["ContextDep", "NDJSONResponse", "dashboard", "lifespan"]
