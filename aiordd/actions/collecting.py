@@ -3,21 +3,20 @@
 import copy
 import heapq
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import accumulate, islice
 from operator import itemgetter
 from typing import Any
 
-from aiordd.actions.partials import Folded, Head
+from aiordd.actions.partials import Best, Folded, Head
 from aiordd.core.batches import Batches
 from aiordd.core.keys import dict_keys, original_keys
 from aiordd.core.node import Node, Partition
-from aiordd.core.partitioner import Partitioner
+from aiordd.core.partitioner import Partitioner, ordering_keys
 from aiordd.core.task import TaskContext
 from aiordd.fusion.loop import not_a_pair
 from aiordd.nodes.cached import calls_out
 from aiordd.nodes.combining import Coalesce
-from aiordd.nodes.partitions import MapPartitions
 from aiordd.nodes.reshaping import Count
 from aiordd.nodes.sampling import generator
 from aiordd.nodes.sources import Range
@@ -53,7 +52,8 @@ async def take(action: Action, node: Node[Any], wanted: int) -> list[Any]:
         likely = math.ceil((wanted - len(taken)) * scanned / len(taken)) if taken else 3 * scanned
         more = 1 if one_by_one else max(1, min(likely, 3 * scanned))
         partitions = range(scanned, min(scanned + more, total))
-        taken += await collect(action, Head(node, wanted - len(taken)), partitions)
+        missing = wanted - len(taken)
+        taken += await action.flatten(await action.batches(Head(node, missing), partitions, missing))
         scanned += more
     return taken[:wanted]
 
@@ -91,13 +91,6 @@ async def aggregate(action: Action, node: Node[Any], zero: Any, add: Merge, merg
     )
 
 
-def by_key(choose: Callable[..., Any]) -> Merge:
-    """`min` or `max` of two pairs, by their keys alone."""
-    if choose is min:
-        return lambda a, b: b if b[0] < a[0] else a
-    return lambda a, b: b if b[0] > a[0] else a
-
-
 async def as_dict(action: Action, node: Node[Any], merge: Merge | None) -> dict[Any, Any]:
     """Merges the values of equal keys; with no `merge`, the last one wins."""
     table: dict[Any, Any] = {}
@@ -120,19 +113,15 @@ async def as_dict(action: Action, node: Node[Any], merge: Merge | None) -> dict[
 async def ranked(
     action: Action, node: Node[Any], wanted: int, key: Callable[[Any], Any] | None, largest: bool
 ) -> list[Any]:
-    choose = heapq.nlargest if largest else heapq.nsmallest
-
-    def best(records: Iterator[Any]) -> list[Any]:
-        # With their keys, so that the service need not call the user's function.
-        chosen = choose(wanted, records, key=key)
-        return [(record if key is None else key(record), record) for record in chosen]
-
-    parts = await action.gather(MapPartitions(node, best)) if wanted else []
-    merged = islice(heapq.merge(*parts, key=itemgetter(0), reverse=largest), wanted)
+    # Records travel with their keys, so that the service need not call the user's function.
+    source, order = (node, None) if key is None else (Step(node, "key_by", key), itemgetter(0))
+    parts = await action.gather(Best(source, wanted, order, largest)) if wanted else []
+    merged = islice(heapq.merge(*parts, key=order, reverse=largest), wanted)
     result: list[Any] = []
-    while some := [record for _, record in islice(merged, _MERGED_AT_ONCE)]:
-        result += some
-        await action.runner.pacer.pause()
+    with ordering_keys():
+        while some := list(islice(merged, _MERGED_AT_ONCE)):
+            result += some if key is None else map(itemgetter(1), some)
+            await action.runner.pacer.pause()
     return result
 
 
@@ -181,7 +170,10 @@ async def lookup(action: Action, node: Node[Any], key: Any) -> list[Any]:
     form = dict_keys([key])[0] if isinstance(key, Hashable) else key
 
     def matches(pair: Any) -> tuple[Any, ...]:
-        found, value = pair
+        try:
+            found, value = pair
+        except (TypeError, ValueError) as error:
+            raise not_a_pair(error) from None
         return (value,) if (found == key if form is key else dict_keys([found])[0] == form) else ()
 
     return await collect(action, Step(node, "flat_map", matches), partitions)

@@ -1,6 +1,7 @@
 """Nodes that boil each partition down to a little, for an action to finish in the service."""
 
 import copy
+import heapq
 from collections import Counter
 from collections.abc import Callable
 from contextlib import aclosing
@@ -10,6 +11,7 @@ from aiordd.core.batches import Batches
 from aiordd.core.dependency import Aggregator
 from aiordd.core.keys import dict_keys, unusable_key
 from aiordd.core.node import Node, Partition
+from aiordd.core.partitioner import ordering_keys, refuse_nan
 from aiordd.core.task import TaskContext
 from aiordd.fusion.loop import NOTHING, Sink
 from aiordd.nodes.shuffled import combined_pieces
@@ -51,6 +53,31 @@ class Folded(Unary[Any]):
                 pass
         if total[0] is not NOTHING:
             yield total
+
+
+class Best(Unary[Any]):
+    """The `count` largest or smallest records of each partition, best first; of equals, the earliest."""
+
+    def __init__(self, parent: Node[Any], count: int, key: Callable[[Any], Any] | None, largest: bool):
+        super().__init__(parent)
+        self.count, self.key, self.largest = count, key, largest
+
+    def _best(self, records: list[Any]) -> list[Any]:
+        with ordering_keys():
+            return (heapq.nlargest if self.largest else heapq.nsmallest)(self.count, records, key=self.key)
+
+    async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Any]:
+        kept: list[Any] = []
+        async with self.read(split, task) as batches:
+            async for batch in batches:
+                refuse_nan(batch if self.key is None else list(map(self.key, batch)))
+                kept += batch
+                if len(kept) > 8 * self.count:
+                    with task.user_code:
+                        kept = self._best(kept)
+        with task.user_code:
+            kept = self._best(kept)
+        yield kept
 
 
 class Combined(Unary[tuple[Any, Any]]):

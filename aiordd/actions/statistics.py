@@ -11,7 +11,7 @@ from typing import Any
 
 from aiordd.actions.collecting import collect, merge_all, read_again
 from aiordd.core.batches import BATCH_RECORDS, Batches
-from aiordd.core.keys import portable_hashes
+from aiordd.core.keys import telling_hashes
 from aiordd.core.node import Node, Partition
 from aiordd.core.task import TaskContext
 from aiordd.nodes.unary import Unary
@@ -172,7 +172,7 @@ class _Sketch(Unary[bytearray]):
         registers, width = bytearray(1 << self.bits), 64 - self.bits
         async with self.read(split, task) as batches:
             async for batch in batches:
-                for code in set(portable_hashes(batch)):
+                for code in set(telling_hashes(batch)):
                     # The built-in hash of a number is too regular to count zeros in.
                     code = (code ^ code >> 31) * 0x9E3779B97F4A7C15 & 0xFFFFFFFFFFFFFFFF
                     rank = width + 1 - ((code ^ code >> 29) & ~(-1 << width)).bit_length()

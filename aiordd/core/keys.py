@@ -14,7 +14,7 @@ from typing import Any
 
 _PLAIN = frozenset({str, int, bytes, bool})
 # Whose `__hash__` depends on nothing but the value and the seed.
-_TRUSTED_MODULES = frozenset({"datetime", "uuid", "ipaddress", "pathlib", "pandas"})
+_TRUSTED_MODULES = frozenset({"collections", "datetime", "uuid", "ipaddress", "pathlib", "pandas"})
 _TRUSTED_HASHES = (str.__hash__, bytes.__hash__, int.__hash__, enum.Enum.__hash__)
 _NONE, _NAN, _UNTRUSTED = 0x6E6F6E65, 0x6E616E, 0x6F746872
 
@@ -37,6 +37,7 @@ def _compared_fields(kind: type) -> list[str] | None:
 
 class _StandIns:
     saw_nan = False
+    untrusted: type | None = None
 
     def of(self, keys: Sequence[Any]) -> Sequence[Any]:
         """Returns `keys` itself if none needs a stand-in."""
@@ -78,6 +79,7 @@ class _StandIns:
         library = hashed_by.__module__.partition(".")[0]
         if not (issubclass(kind, numbers.Number) or library == "numpy" or library in _TRUSTED_MODULES):
             # Its hash may hold an address. One partition for all costs balance, not answers.
+            self.untrusted = kind
             return [_UNTRUSTED] * len(keys)
         if not any(map(ne, keys, keys)):
             return keys
@@ -88,6 +90,18 @@ class _StandIns:
 def portable_hashes(keys: Sequence[Any]) -> Iterable[int]:
     """Hashes that all workers agree on. The tuple mixes the bits, or round ids would share a partition."""
     return map(hash, zip(_StandIns().of(keys)))
+
+
+def telling_hashes(keys: Sequence[Any]) -> Iterable[int]:
+    """`portable_hashes`, for a caller that takes equal hashes for equal keys."""
+    stand_ins = _StandIns()
+    hashes = map(hash, zip(stand_ins.of(keys)))
+    if stand_ins.untrusted is not None:
+        raise TypeError(
+            f"the hash of a {stand_ins.untrusted.__qualname__} may differ between workers, so it cannot be "
+            "counted approximately. Map the records to strings, numbers or tuples, or use distinct().count()."
+        )
+    return hashes
 
 
 class NanKey:

@@ -3,7 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import repeat
+from itertools import chain, repeat
+from numbers import Number, Rational
 from operator import index, mod, ne, sub
 from typing import Any
 
@@ -120,7 +121,12 @@ def ordering_keys() -> Iterator[None]:
 def refuse_nan(keys: Sequence[Any]) -> None:
     """A NaN compares false both ways, so it would silently leave other keys out of order."""
     kinds = set(map(type, keys))
-    if kinds == {tuple}:
-        refuse_nan([member for key in keys for member in key])
-    elif any(issubclass(kind, float) for kind in kinds) and any(map(ne, keys, keys)):
+
+    def those_of(chosen: set[type]) -> Sequence[Any]:
+        return keys if chosen == kinds else [key for key in keys if type(key) in chosen]
+
+    if nested := {kind for kind in kinds if issubclass(kind, tuple | list)}:
+        refuse_nan(list(chain.from_iterable(those_of(nested))))
+    inexact = {kind for kind in kinds if issubclass(kind, Number) and not issubclass(kind, Rational)}
+    if inexact and any(map(ne, numbers := those_of(inexact), numbers)):
         raise ValueError("the keys cannot be ordered: one is NaN. Filter those out, or map them to a number.")

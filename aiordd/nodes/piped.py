@@ -71,6 +71,8 @@ class Piped(Unary[str]):
         if not self.command:
             raise ValueError("pipe needs a command")
         self.env = dict(env or {})
+        if not all(isinstance(text, str | os.PathLike) for text in (*self.env, *self.env.values())):
+            raise TypeError("the names and values in pipe's env must be strings")
         self.check = check
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[str]:
@@ -97,10 +99,13 @@ class Piped(Unary[str]):
         async def send() -> None:
             batch = first
             try:
-                with process.stdin, contextlib.suppress(BrokenPipeError):
+                with process.stdin:
                     while batch:
                         text = "".join([str(record).rstrip("\n") + "\n" for record in batch])
-                        await _write(process.stdin, text.encode())
+                        try:
+                            await _write(process.stdin, text.encode())
+                        except BrokenPipeError:  # The command wants no more. Upstream's own is an error.
+                            return
                         batch = await anext(batches, [])
             except Exception:
                 _kill_tree(process)

@@ -1,12 +1,14 @@
 """Random selections. Each partition has its own seeded generator, so that a retry draws the same."""
 
 import math
+import numbers
 import random
 from collections.abc import Callable, Mapping
 from itertools import compress
 from typing import Any
 
 from aiordd.core.batches import Batches
+from aiordd.core.keys import dict_keys
 from aiordd.core.node import Node, Partition
 from aiordd.core.task import TaskContext
 from aiordd.fusion.loop import not_a_pair
@@ -14,9 +16,9 @@ from aiordd.nodes.unary import Unary
 
 
 def fixed_seed(seed: int | None) -> int:
-    if seed is not None and not isinstance(seed, int):
+    if seed is not None and not isinstance(seed, numbers.Integral):
         raise TypeError(f"seed must be a whole number or None, not {seed!r}")
-    return random.SystemRandom().getrandbits(63) if seed is None else seed
+    return random.SystemRandom().getrandbits(63) if seed is None else int(seed)
 
 
 def generator(seed: int, index: int) -> random.Random:
@@ -26,9 +28,9 @@ def generator(seed: int, index: int) -> random.Random:
 def check_fraction(fraction: Any, with_replacement: bool) -> None:
     if not isinstance(with_replacement, bool):
         raise TypeError(f"with_replacement comes first and must be True or False, not {with_replacement!r}")
-    if isinstance(fraction, bool) or not isinstance(fraction, int | float):
+    if isinstance(fraction, bool) or not isinstance(fraction, numbers.Real):
         raise TypeError(f"a fraction must be a number, not {fraction!r}")
-    if not 0 <= fraction <= (1e9 if with_replacement else 1):
+    if not 0 <= float(fraction) <= (1e9 if with_replacement else 1):
         raise ValueError(
             f"a fraction must be {'0 or more' if with_replacement else 'from 0 to 1'}, not {fraction}"
         )
@@ -86,7 +88,8 @@ class SampleByKey(Unary[Any]):
         self.replace, self.fractions, self.seed = replace, dict(fractions), seed
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Any]:
-        draw, fractions = generator(self.seed, split.index).random, self.fractions
+        draw = generator(self.seed, split.index).random
+        fractions = dict(zip(dict_keys(list(self.fractions)), self.fractions.values(), strict=True))
         async with self.read(split, task) as batches:
             async for batch in batches:
                 try:
@@ -94,7 +97,7 @@ class SampleByKey(Unary[Any]):
                 except (TypeError, ValueError) as error:
                     raise not_a_pair(error) from None
                 try:
-                    shares = [fractions[key] for key in keys]
+                    shares = [fractions[key] for key in dict_keys(keys)]
                 except KeyError as error:
                     error.add_note("sample_by_key needs a fraction for every key")
                     raise

@@ -1,7 +1,7 @@
 """Datasets made from what the service already has: ranges, collections and async generators."""
 
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -10,6 +10,7 @@ from aiordd.core.batches import BATCH_RECORDS, Batches
 from aiordd.core.dependency import OneToOneDependency
 from aiordd.core.node import Node, Partition, numbered
 from aiordd.core.pacing import SLICE
+from aiordd.core.refill import RefillGuard
 from aiordd.core.task import TaskContext
 from aiordd.storage.codec import Framer, decode
 
@@ -18,6 +19,7 @@ T = TypeVar("T")
 # A collection this small travels with its tasks, which saves a round trip.
 _SMALL_RECORDS = 4096
 _SMALL_BYTES = 64 * 1024
+_RECORD_BYTES = 16
 
 
 def _share(size: int, index: int, count: int) -> slice:
@@ -40,6 +42,9 @@ class Range(Node[int]):
 
     async def get_partitions(self) -> Sequence[Partition]:
         return numbered(self.count)
+
+    def size_hint(self, parents: Sequence[int]) -> int:
+        return len(self.numbers) * _RECORD_BYTES
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[int]:
         numbers = self.numbers[_share(len(self.numbers), split.index, self.count)]
@@ -64,6 +69,9 @@ class _Frames(Node[bytes]):
 
     async def get_partitions(self) -> Sequence[Partition]:
         return numbered(self.count)
+
+    def size_hint(self, parents: Sequence[int]) -> int:
+        return len(self.records) * _RECORD_BYTES
 
     def frame(self, index: int, position: int) -> bytes | None:
         frames = self._frames[index]
@@ -93,6 +101,8 @@ class Collection(Node[T]):
     on = "anywhere"
 
     def __init__(self, records: Iterable[T], count: int) -> None:
+        if isinstance(records, Iterator):
+            records = RefillGuard().watch(records)
         self.source = _Frames(list(records), count)
         self.dependencies = [OneToOneDependency(self.source)]
 

@@ -21,6 +21,8 @@ class Unary(Node[T]):
     prepares_partitions = False
 
     def __init__(self, parent: Node[Any], *, keeps_keys: bool = False, on: str = "workers") -> None:
+        if not isinstance(keeps_keys, bool):  # A stray number would claim that keys are in place.
+            raise TypeError(f"preserves_partitioning must be True or False, not {keeps_keys!r}")
         self.parent = parent
         self.dependencies = [OneToOneDependency(parent)]
         self.partitioner = parent.partitioner if keeps_keys else None

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast, get_args
 
 from aiordd.core.dependency import Dependency
+from aiordd.core.errors import as_failure
 from aiordd.core.lineage import dependencies_of
 from aiordd.core.node import Node, Partition, StorageLevel
 from aiordd.core.partitioner import Partitioner
@@ -31,7 +32,10 @@ class Base(Generic[T_co]):
         return node_of(other, self._runner)
 
     async def _act(self, action: Callable[..., Coroutine[Any, Any, U]], node: Node[Any], *args: Any) -> U:
-        return await self._runner.submit(lambda job: action(job, node, *args), name=self.name)
+        try:
+            return await self._runner.submit(lambda job: action(job, node, *args), name=self.name)
+        except StopAsyncIteration as error:  # From a last merge; it would quietly end the caller's iterator.
+            raise as_failure(error) from error
 
     def __iter__(self) -> Any:
         raise TypeError("an RDD is read with `async for`, or with `await rdd.collect()`")

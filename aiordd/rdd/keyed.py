@@ -39,7 +39,10 @@ class Keyed(Shapes[T_co]):
             if function is not None:
                 raise ValueError("give a Partitioner or a partition_func, not both")
             return wanted
-        existing = [node.partitioner for node in (self.node, *others) if node.partitioner is not None]
+        found = [node.partitioner for node in (self.node, *others)]
+        # One side's bounds may not be comparable with the other side's keys.
+        agreed = all(p is found[0] for p in found)
+        existing = [p for p in found if p is not None and (agreed or not isinstance(p, RangePartitioner))]
         if wanted is None and function is None and existing:
             return max(existing, key=lambda partitioner: partitioner.num_partitions)
         return HashPartitioner(self._runner.default_parallelism if wanted is None else wanted, function)
@@ -312,9 +315,12 @@ class Keyed(Shapes[T_co]):
         """
         count = self._runner.default_parallelism if num_partitions is None else num_partitions
         ranges = RangePartitioner(count, ascending=ascending, key=keyfunc)
-        return self.repartition_and_sort_within_partitions(
+        ordered = self.repartition_and_sort_within_partitions(
             ranges, None, ascending, keyfunc, serializer=serializer
         )
+        if keyfunc is not None:  # It may part equal keys, as `str` does 1 and 1.0.
+            ordered.node.partitioner = None
+        return ordered
 
     def sort_by(
         self,

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import builtins
 import operator
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Sequence
 from typing import Any, SupportsFloat, TypeVar, Unpack, overload
 
 from aiordd.actions import collecting, statistics
@@ -180,7 +179,7 @@ class Results(Keyed[T_co]):
         >>> await ctx.parallelize(["bb", "c"]).min(key=len)
         'c'
         """
-        return await self._extreme(builtins.min, key)
+        return await self._extreme(key, False)
 
     async def max(self, key: Callable[[T_co], Any] | None = None) -> T_co:
         """The largest record; of equals, the first.
@@ -188,14 +187,12 @@ class Results(Keyed[T_co]):
         >>> await ctx.parallelize(["bb", "c"]).max()
         'c'
         """
-        return await self._extreme(builtins.max, key)
+        return await self._extreme(key, True)
 
-    async def _extreme(self, choose: Callable[..., Any], key: Callable[[T_co], Any] | None) -> T_co:
-        if key is None:
-            return await self.reduce(choose)
-        pairs: Results[Any] = self.key_by(key)
-        record: T_co = (await pairs.reduce(collecting.by_key(choose)))[1]
-        return record
+    async def _extreme(self, key: Callable[[T_co], Any] | None, largest: bool) -> T_co:
+        for record in await self._ranked(1, key, largest):
+            return record
+        raise ValueError(f"{'max' if largest else 'min'}() needs at least one record, and this RDD is empty")
 
     async def stats(self: Results[SupportsFloat]) -> Stats:
         """The count, sum, mean, spread and extremes, in one numerically stable pass.
@@ -254,8 +251,8 @@ class Results(Keyed[T_co]):
         >>> await ctx.range(11).histogram(2)
         ([0, 5, 10], [5, 6])
         """
-        if isinstance(buckets, Sequence):
-            statistics.check_buckets(buckets)
+        if isinstance(buckets, Iterable):
+            statistics.check_buckets(buckets := list(buckets))
         else:
             buckets = whole_number("buckets", buckets)
         return await self._act(statistics.histogram, self.node, buckets)

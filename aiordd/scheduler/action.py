@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from aiordd.core.dependency import NarrowDependency, ShuffleDependency
 from aiordd.core.errors import Origin, action_origin
 from aiordd.core.lifetimes import Once, outlast
-from aiordd.core.lineage import dependencies_at, dependencies_of, parents_first
+from aiordd.core.lineage import dependencies_at, dependencies_of, parents_first, parents_of
 from aiordd.core.node import Ledger, Node, Partition
 from aiordd.nodes.partitions import MapPartitions
 from aiordd.scheduler.groups import active_groups
@@ -118,6 +119,7 @@ class Action:
             _check_partitions(node, partitions)
         if not for_running:
             return
+        ledger.size_hint = node.size_hint([parent.ledger.size_hint for parent in parents_of(node)])
         if type(node).preferred_locations is not Node.preferred_locations:
             ledger.locations = [await node.preferred_locations(split) for split in partitions]
         if node.on != "loop":
@@ -167,17 +169,19 @@ class Action:
             await outlast(*self.stopping)
 
     async def batches(
-        self, node: Node[Any], partitions: Sequence[int] | None = None
+        self, node: Node[Any], partitions: Sequence[int] | None = None, enough: int = sys.maxsize
     ) -> list[list[Sequence[Any]]]:
-        """The batches of each of the given partitions."""
+        """The batches of each of the given partitions, or of the first few that hold `enough` records."""
         count = len(await self.partitions(node, for_running=True))
         wanted = range(count) if partitions is None else list(partitions)
         if strays := [index for index in wanted if not 0 <= index < count]:
             raise IndexError(f"there is no partition {strays[0]}: the RDD has {count}")
-        results = Gathered(self, node, wanted)
+        results = Gathered(self, node, list(dict.fromkeys(wanted)), enough)
         try:
             await self._run(results)
-            return [results.batches[index] for index in wanted]
+            if len(set(wanted)) < len(wanted):  # Copies, since `flatten` empties what it is given.
+                return [[list(batch) for batch in results.batches[index]] for index in wanted]
+            return [results.batches[index] for index in results.partitions]
         finally:
             results.dissolve()
 
@@ -192,9 +196,7 @@ class Action:
 
     async def gather(self, node: Node[Any], partitions: Sequence[int] | None = None) -> list[list[Any]]:
         """The records of each of the given partitions."""
-        parts = await self.batches(node, partitions)
-        flat = {id(batches): await self.flatten([batches]) for batches in {id(p): p for p in parts}.values()}
-        return [flat[id(batches)] for batches in parts]
+        return [await self.flatten([batches]) for batches in await self.batches(node, partitions)]
 
     async def stream(self, node: Node[Any], outlet: Outlet, ordered: bool) -> None:
         count = len(await self.partitions(node, for_running=True))

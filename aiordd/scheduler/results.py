@@ -6,7 +6,7 @@ import asyncio
 import sys
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 from typing import TYPE_CHECKING, Any
 
 from aiordd.core.errors import DataLostError, ResultTooLargeError
@@ -65,8 +65,11 @@ def _rough_size(record: Any, depth: int = 3) -> int:
 
 
 class Gathered(Results):
-    def __init__(self, action: Action, node: Node[Any], partitions: Sequence[int]) -> None:
+    """Ends early, and shortens `partitions`, once the first few of them hold `enough` records."""
+
+    def __init__(self, action: Action, node: Node[Any], partitions: Sequence[int], enough: int) -> None:
         super().__init__(action, node, partitions)
+        self._enough, self._received = enough, 0
         self.batches: dict[int, list[Sequence[Any]]] = {}
         self._sizes: dict[int, int] = {}
         self._pending = set(partitions)
@@ -94,11 +97,16 @@ class Gathered(Results):
                     "rdd.stream(), save it to files, or raise Context(max_result_size=...)."
                 )
             batches.append(batch)
+            self._received += len(batch)
 
         return accept
 
     def deliver(self, partition: int) -> None:
         self._pending.discard(partition)
+        if self._received >= self._enough:
+            whole = list(takewhile(lambda index: index not in self._pending, self.partitions))
+            if sum(len(batch) for index in whole for batch in self.batches[index]) >= self._enough:
+                self.partitions, self._pending = whole, set()
         if not self._pending and not self.outcome.done():
             self.outcome.set_result(None)
 

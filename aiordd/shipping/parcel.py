@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import io
@@ -103,6 +104,20 @@ def _copy_modules(namespace: dict[str, Any], names: set[str], copies: dict[str, 
             namespace[name] = copies[value.__name__]
 
 
+def _closure_with_module_copies(function: FunctionType) -> tuple[CellType, ...] | None:
+    """For a module that an enclosing function imported."""
+
+    def copied(cell: CellType) -> CellType:
+        with contextlib.suppress(ValueError):  # The cell is empty.
+            if type(cell.cell_contents) is ModuleType:
+                held = {"module": cell.cell_contents}
+                _copy_modules(held, _names_in(function.__code__), {})
+                return CellType(held["module"])
+        return cell
+
+    return function.__closure__ and tuple(map(copied, function.__closure__))
+
+
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
@@ -125,6 +140,7 @@ class _ParcelPickler(ClassSafePickler):
         if isinstance(obj, FunctionType) and _is_application(obj.__code__.co_filename):
             make, (*arguments, empty_cells), state, *rest = self._dynamic_function_reduce(obj)
             _copy_modules(state[1]["__globals__"], _names_in(obj.__code__), {})
+            state[1]["__closure__"] = _closure_with_module_copies(obj)
             # Functions that share a variable must still share it in the worker.
             shared = map(self._cells.setdefault, map(id, obj.__closure__ or ()), empty_cells or ())
             return make, (*arguments, empty_cells and tuple(shared)), state, *rest
