@@ -35,7 +35,15 @@ async def ray_ctx(ray_cluster):
         yield context
 
 
-@pytest.fixture(params=["inline_ctx", "pctx"])
+def pytest_generate_tests(metafunc):
+    if "ctx" in metafunc.fixturenames:
+        contexts = ["inline_ctx", "pctx"]
+        if metafunc.definition.path.parent.name == "operations":
+            contexts.append(pytest.param("ray_ctx", marks=pytest.mark.heavy))
+        metafunc.parametrize("ctx", contexts, indirect=True)
+
+
+@pytest.fixture
 def ctx(request):
     return request.getfixturevalue(request.param)
 

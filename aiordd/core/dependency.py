@@ -107,8 +107,18 @@ class ShuffleDependency(Dependency):
         self.map_side_combine = map_side_combine
         self.key_ordering = key_ordering
         self.serializer = serializer
+        # Places keys in segments. There may be several to a partition: see nodes/segments.py.
+        self.segmenter = partitioner
+        self.segments_are_adjacent = False
         # The node that writes the map side. The scheduler makes it.
         self.writer: Node[Any] | None = None
+
+    def segments(self, index: int) -> range:
+        """The segments of each map output that make up partition `index`."""
+        total, partitions = self.segmenter.num_partitions, self.partitioner.num_partitions
+        if self.segments_are_adjacent:
+            return range(index * total // partitions, (index + 1) * total // partitions)
+        return range(index, total, partitions)
 
     def batches(self, split: Partition, task: TaskContext) -> Batches[tuple[Any, Any]]:
         """One partition of the shuffle, combined and ordered as asked, in batches."""

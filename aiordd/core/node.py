@@ -60,6 +60,8 @@ class Ledger:
     locations: Sequence[Sequence[str]] | None = None
     prepared: Once[None] | None = None
     parcel: Parcel | None = None
+    # Roughly the bytes of input behind the node; 0 if unknown.
+    size_hint = 0
     ready = False
 
     def __init__(self, node_id: int, origin: Origin) -> None:
@@ -138,6 +140,10 @@ class Node(Generic[T_co]):
     async def preferred_locations(self, split: Any) -> Sequence[str]:
         """The hosts that hold a partition's data."""
         return ()
+
+    def size_hint(self, parents: Sequence[int]) -> int:
+        """Roughly how many bytes of input lie behind this node, given the same for its parents."""
+        return max(parents, default=0)
 
     async def prepare(self, run_job: RunJob) -> None:
         """Runs once, on the loop, before the node's first job; for nodes that need a job of their own."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from types import CellType, FunctionType
 from typing import Any, Literal, TypeAlias
 
-from aiordd.fusion.inlining import expression_of, substitute
+from aiordd.fusion.inlining import Body, body_of, substitute
 
 StepKind: TypeAlias = Literal[
     "map", "filter", "flat_map", "map_values", "flat_map_values", "foreach", "key_by", "keys", "values"
@@ -32,8 +32,9 @@ _OPERATORS: dict[Any, str] = {
 
 @dataclass(frozen=True)
 class _Inlined:
-    body: ast.expr
+    body: Body
     parameters: tuple[str, ...]
+    local_names: tuple[str, ...]
     cells: tuple[str, ...]
     module_names: tuple[str, ...]
     builtin_names: tuple[str, ...]
@@ -50,19 +51,29 @@ class _Program:
     lines: list[tuple[int, bool]]
 
 
-def _form(function: Any, arity: int, inline: bool) -> _Form:
+def _form(function: Any, arity: int, inline: bool, in_sink: bool) -> _Form:
     if arity == 2 and (template := next((t for f, t in _OPERATORS.items() if f is function), None)):
         return template
-    if not inline or (body := expression_of(function, arity)) is None:
+    if arity == 1 and type(function) is operator.itemgetter:
+        items = function.__reduce__()[1]
+        return f"{{0}}[{items[0]}]" if len(items) == 1 and type(items[0]) is int else None
+    if not inline or (body := body_of(function, arity)) is None or (in_sink and body.assignments):
         return None
     code = function.__code__
-    names = {node.id for node in ast.walk(body) if isinstance(node, ast.Name)}
+    names = {
+        node.id
+        for tree in (*body.assignments, body.result)
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Name)
+    }
     outer = sorted(names.difference(code.co_varnames, code.co_freevars))
     in_module = tuple(name for name in outer if name in function.__globals__)
     built_in = tuple(name for name in outer if name not in in_module)
     if not all(hasattr(builtins, name) for name in built_in):
         return None
-    return _Inlined(body, code.co_varnames[:arity], code.co_freevars, in_module, built_in)
+    return _Inlined(
+        body, code.co_varnames[:arity], code.co_varnames[arity:], code.co_freevars, in_module, built_in
+    )
 
 
 class _Writer:
@@ -73,6 +84,7 @@ class _Writer:
         self.source: list[str] = []
         self.lines: list[tuple[int, bool]] = []
         self.expressions: dict[str, ast.expr] = {}
+        self.statements: dict[str, ast.stmt] = {}
         self.cells: list[str] = []
         self.depth = 3
         self.step = 0
@@ -98,7 +110,12 @@ class _Writer:
         names |= {name: f"g{slot}[{name!r}]" for name in form.module_names}
         names |= {name: f"b_{name}" for name in form.builtin_names}
         self.cells += [f"c{slot}_{name}" for name in form.cells]
-        self.expressions[f"e{slot}"] = substitute(form.body, names, (slot + 1) * LINES_PER_SLOT)
+        names |= {name: f"l{slot}_{name}" for name in form.local_names}
+        offset = (slot + 1) * LINES_PER_SLOT
+        for number, assignment in enumerate(form.body.assignments):
+            self.statements[f"s{slot}_{number}"] = substitute(assignment, names, offset)
+            self.line(f"s{slot}_{number}")
+        self.expressions[f"e{slot}"] = substitute(form.body.result, names, offset)
         return f"e{slot}"
 
     def whole(self) -> str:
@@ -118,6 +135,9 @@ class _Writer:
         i = self.step
         if kind in ("keys", "values"):
             self.record = self.pair()[kind == "values"]
+            return
+        if kind == "map" and isinstance(self.record, tuple) and self.forms[i] in ("{0}[0]", "{0}[1]"):
+            self.record = self.record[self.forms[i] == "{0}[1]"]
             return
         key, argument = self.pair() if kind.endswith("_values") else (None, self.whole())
         result = self.call(i, argument)
@@ -147,7 +167,7 @@ class _Writer:
             self.line(f"if unchecked{i}: unchecked{i} = refuse_awaitable(x{i})")
         self.record = (f"x{i}", argument) if kind == "key_by" else f"x{i}" if key is None else (key, f"x{i}")
 
-    def sink(self, kind: SinkKind) -> None:
+    def sink(self, kind: SinkKind, mostly_hits: bool) -> None:
         slot = self.step
         if kind == "rows":
             key, value = self.pair()
@@ -155,7 +175,14 @@ class _Writer:
         elif kind in ("combine", "combine_first"):
             key, value = self.pair()
             created = value if kind == "combine_first" else self.call(slot + 1, value)
-            self.line(f"old = state.get({key}, nothing)")
+            if kind == "combine_first" and _returns_first(self.forms[slot]):
+                self.line(f"state.setdefault({key}, {value})")
+                return
+            if mostly_hits:  # Faster than `get` for a key that is there, and much slower for one that is not.
+                self.line(f"try: old = state[{key}]")
+                self.line("except KeyError: old = nothing")
+            else:
+                self.line(f"old = state.get({key}, nothing)")
             self.line(f"state[{key}] = {created} if old is nothing else {self.call(slot, 'old', value)}")
         elif kind == "reduce":
             record = self.whole()
@@ -166,18 +193,24 @@ class _Writer:
                 self.line("if len(state) >= limit: return")
 
 
+def _returns_first(form: _Form) -> bool:
+    return isinstance(form, _Inlined) and getattr(form.body.result, "id", None) == form.parameters[0]
+
+
 def _is_pair(body: ast.Tuple) -> bool:
     return len(body.elts) == 2 and not any(isinstance(item, ast.Starred) for item in body.elts)
 
 
 @functools.lru_cache(maxsize=256)
-def _program(kinds: tuple[StepKind, ...], sink: SinkKind, forms: tuple[_Form, ...]) -> _Program:
+def _program(
+    kinds: tuple[StepKind, ...], sink: SinkKind, forms: tuple[_Form, ...], mostly_hits: bool
+) -> _Program:
     writer = _Writer(forms)
     writer.loop("x", "batch")
     for writer.step, kind in enumerate(kinds):
         writer.apply(kind)
     writer.step = len(kinds)
-    writer.sink(sink)
+    writer.sink(sink, mostly_hits)
     fixed = ["tick", "state", "limit", "nothing", "settled", "iterate", "refuse_awaitable", "failed"]
     fixed += [f"{letter}{slot}" for slot in range(len(forms)) for letter in "fg"]
     inlined = [form for form in forms if isinstance(form, _Inlined)]
@@ -198,6 +231,9 @@ def _program(kinds: tuple[StepKind, ...], sink: SinkKind, forms: tuple[_Form, ..
         def visit_Name(self, node: ast.Name) -> ast.expr:
             return writer.expressions.get(node.id, node)
 
+        def visit_Expr(self, node: ast.Expr) -> ast.AST:
+            return writer.statements.get(getattr(node.value, "id", "")) or self.generic_visit(node)
+
     tree = Placing().visit(ast.parse("\n".join(head + writer.source + tail)))
     namespace: dict[str, Any] = {}
     exec(compile(tree, LOOP_FILE, "exec", dont_inherit=True), namespace)
@@ -206,11 +242,18 @@ def _program(kinds: tuple[StepKind, ...], sink: SinkKind, forms: tuple[_Form, ..
 
 
 def build_loop(
-    kinds: Sequence[StepKind], sink: SinkKind, functions: Sequence[Any], arities: Sequence[int], inline: bool
+    kinds: Sequence[StepKind],
+    sink: SinkKind,
+    functions: Sequence[Any],
+    arities: Sequence[int],
+    inline: bool,
+    mostly_hits: bool,
 ) -> tuple[Callable[..., Any], list[Any], list[tuple[int, bool]]]:
     """The loop, the arguments that stand for `functions`, and what each of the loop's lines belongs to."""
-    forms = tuple(_form(function, arity, inline) for function, arity in zip(functions, arities, strict=True))
-    program = _program(tuple(kinds), sink, forms)
+    forms = tuple(
+        _form(function, arities[slot], inline, slot >= len(kinds)) for slot, function in enumerate(functions)
+    )
+    program = _program(tuple(kinds), sink, forms, mostly_hits)
     cells: dict[str, CellType] = {}
     arguments: list[Any] = []
     for slot, (function, form) in enumerate(zip(functions, forms, strict=True)):

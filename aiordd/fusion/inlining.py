@@ -1,4 +1,4 @@
-"""Finds the expression that a simple function returns, so that a fused loop can do without the call.
+"""Finds the body of a simple function, so that a fused loop can do without the call.
 
 The source is only a guess at what the function does. It is used if it compiles to the function's own
 bytecode, and holds nothing whose meaning depends on having a frame of its own.
@@ -9,6 +9,7 @@ import copy
 import functools
 import linecache
 from types import CodeType, FunctionType
+from typing import NamedTuple, TypeVar
 
 _PLAIN_NODES = (
     *(ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.IfExp, ast.Compare, ast.Call, ast.keyword, ast.Starred),
@@ -16,12 +17,14 @@ _PLAIN_NODES = (
     *(ast.Attribute, ast.Subscript, ast.Slice, ast.Name, ast.Load),
     *(ast.boolop, ast.operator, ast.unaryop, ast.cmpop),
 )
+_TARGET_NODES = (ast.Name, ast.Tuple, ast.List, ast.Starred, ast.Store)
 _FRAME_NAMES = frozenset(
     {"locals", "vars", "globals", "dir", "eval", "exec", "super", "breakpoint", "__class__"}
     | {"_getframe", "currentframe", "stack", "query", "extract_stack", "format_stack", "print_stack"}
 )
 _VARIADIC_OR_SUSPENDING = 0x04 | 0x08 | 0x20 | 0x80 | 0x200
 
+Tree = TypeVar("Tree", bound=ast.AST)
 Definition = ast.Lambda | ast.FunctionDef
 
 
@@ -38,11 +41,41 @@ def _definitions(file: str) -> dict[int, list[Definition]]:
     return found
 
 
-def _returned(definition: Definition) -> ast.expr | None:
+class Body(NamedTuple):
+    """Assignments to local names, and then the result."""
+
+    assignments: tuple[ast.Assign, ...]
+    result: ast.expr
+
+
+def _body(definition: Definition, code: CodeType) -> Body | None:
     if isinstance(definition, ast.Lambda):
-        return definition.body
-    body = definition.body[1:] if ast.get_docstring(definition) is not None else definition.body
-    return body[0].value if len(body) == 1 and isinstance(body[0], ast.Return) else None
+        return Body((), definition.body) if _is_plain(definition.body, set()) else None
+    *leading, last = definition.body[ast.get_docstring(definition) is not None :] or [definition]
+    # A name read before it is set would see the last record's value.
+    unset = set(code.co_varnames[code.co_argcount :])
+    assignments = []
+    for statement in leading:
+        if not isinstance(statement, ast.Assign) or not _is_plain(statement.value, unset):
+            return None
+        targets = [node for target in statement.targets for node in ast.walk(target)]
+        names = {node.id for node in targets if isinstance(node, ast.Name)}
+        if not all(isinstance(node, _TARGET_NODES) for node in targets):
+            return None
+        if not names <= set(code.co_varnames[code.co_argcount :]):
+            return None
+        unset -= names
+        assignments.append(statement)
+    if isinstance(last, ast.Return) and last.value is not None and _is_plain(last.value, unset):
+        return Body(tuple(assignments), last.value)
+    return None
+
+
+def _is_plain(expression: ast.expr, unset: set[str]) -> bool:
+    return all(
+        isinstance(node, _PLAIN_NODES) and getattr(node, "id", None) not in unset
+        for node in ast.walk(expression)
+    )
 
 
 def _compiles_to(definition: Definition, code: CodeType, imported: str) -> bool:
@@ -66,14 +99,13 @@ def _essence(code: CodeType) -> object:
 
 
 @functools.lru_cache(maxsize=512)
-def _expression(code: CodeType, file: str, modules: tuple[str, ...]) -> ast.expr | None:
+def _verified_body(code: CodeType, file: str, modules: tuple[str, ...]) -> Body | None:
     if code.co_flags & _VARIADIC_OR_SUSPENDING or code.co_kwonlyargcount:
         return None
     if _FRAME_NAMES.intersection(code.co_names + code.co_freevars):
         return None
     for definition in _definitions(file).get(code.co_firstlineno, ()):
-        body = _returned(definition)
-        if body is None or not all(isinstance(node, _PLAIN_NODES) for node in ast.walk(body)):
+        if (body := _body(definition, code)) is None:
             continue
         # The compiler calls a method differently when it knows that the name was imported.
         for imported in {"", "\n".join(f"import {name}" for name in modules)}:
@@ -82,16 +114,16 @@ def _expression(code: CodeType, file: str, modules: tuple[str, ...]) -> ast.expr
     return None
 
 
-def expression_of(function: object, arity: int) -> ast.expr | None:
-    """What `function` returns, or None if that is not known for certain. The tree is shared: copy it."""
+def body_of(function: object, arity: int) -> Body | None:
+    """What `function` does, or None if that is not known for certain. The tree is shared: copy it."""
     if type(function) is not FunctionType or function.__code__.co_argcount != arity:
         return None
     code = function.__code__
     modules = tuple(name for name in code.co_names if isinstance(function.__globals__.get(name), type(ast)))
-    return _expression(code, code.co_filename, modules)
+    return _verified_body(code, code.co_filename, modules)
 
 
-def substitute(body: ast.expr, names: dict[str, str], line_offset: int) -> ast.expr:
+def substitute(body: Tree, names: dict[str, str], line_offset: int) -> Tree:
     """A copy of `body` in which each name is replaced by the source given for it."""
 
     class Substitution(ast.NodeTransformer):
@@ -99,7 +131,9 @@ def substitute(body: ast.expr, names: dict[str, str], line_offset: int) -> ast.e
             replacement = ast.parse(names[node.id], mode="eval").body
             for part in ast.walk(replacement):
                 ast.copy_location(part, node)
+            if isinstance(replacement, ast.Name):
+                replacement.ctx = node.ctx
             return replacement
 
-    copied: ast.expr = Substitution().visit(copy.deepcopy(body))
+    copied: Tree = Substitution().visit(copy.deepcopy(body))
     return ast.increment_lineno(copied, line_offset)

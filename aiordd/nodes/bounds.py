@@ -6,7 +6,6 @@ from itertools import accumulate
 from typing import Any
 
 from aiordd.core.batches import Batches
-from aiordd.core.dependency import ShuffleDependency
 from aiordd.core.node import Node, Partition, RunJob
 from aiordd.core.partitioner import Partitioner, RangePartitioner, ordering_keys, refuse_nan
 from aiordd.core.task import TaskContext
@@ -56,16 +55,14 @@ class _KeySample(Unary[tuple[Any, float]]):
         yield [(key, seen / len(keys)) for key in keys]
 
 
-async def find_bounds(shuffle: ShuffleDependency, run_job: RunJob) -> None:
-    partitioner = shuffle.partitioner
-    if not isinstance(partitioner, RangePartitioner) or partitioner.bounds is not None:
-        return
-    ranges, inputs = partitioner.num_partitions, len(await shuffle.parent.get_partitions())
+async def sample_bounds(
+    parent: Node[Any], key: Callable[[Any], Any] | None, ranges: int, run_job: RunJob
+) -> list[Any]:
+    """The keys that cut `parent` into `ranges` even parts; none if it is empty."""
+    inputs = len(await parent.get_partitions())
     size = max(_SAMPLES_PER_RANGE * ranges, _FEWEST_SAMPLES) // max(inputs, 1) + 4
-    parts = await run_job(_KeySample(shuffle.parent, partitioner.key, size))
+    parts = await run_job(_KeySample(parent, key, size))
     with ordering_keys():
         sample = sorted((weighted for part in parts for weighted in part), key=first)
     totals = list(accumulate(weight for _, weight in sample))
-    cuts = [bisect_left(totals, totals[-1] * n / ranges) for n in range(1, ranges)] if sample else []
-    if partitioner.bounds is None:  # Or another shuffle that shares it got there first.
-        partitioner.bounds = [sample[cut][0] for cut in cuts]
+    return [sample[bisect_left(totals, totals[-1] * n / ranges)][0] for n in range(1, ranges) if sample]

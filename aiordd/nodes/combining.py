@@ -38,6 +38,9 @@ class Union(Node[Any]):
                 found.append(RangeDependency(parent, 0, 0, 0))
         return found
 
+    def size_hint(self, parents: Sequence[int]) -> int:
+        return sum(parents)
+
     def dependencies_at(self, index: int) -> Sequence[Dependency]:
         return [partitions_of(self)[index].dependency]
 

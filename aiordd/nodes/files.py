@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from aiordd.core.batches import Batches
 from aiordd.core.errors import log
 from aiordd.core.lifetimes import close_quietly
+from aiordd.core.lineage import partitions_of
 from aiordd.core.node import Node, Partition
 from aiordd.core.pacing import Pacer
 from aiordd.core.task import InputFile, TaskContext
@@ -47,6 +48,11 @@ class SplitsNode(Node[T]):
     @property
     def indeterminate(self) -> bool:
         return False
+
+    def size_hint(self, parents: Sequence[int]) -> int:
+        return sum(
+            piece.length for p in partitions_of(self) for piece in p.splits if isinstance(piece, FileSplit)
+        )
 
     async def preferred_locations(self, split: FilePartition) -> Sequence[str]:
         hosts = Counter(host for piece in split.splits for host in getattr(piece, "hosts", ()))

@@ -9,7 +9,8 @@ from aiordd.core.dependency import OneToOneDependency, Serializer, ShuffleDepend
 from aiordd.core.node import Node, Partition, RunJob, numbered
 from aiordd.core.partitioner import Partitioner
 from aiordd.core.task import TaskContext
-from aiordd.nodes.bounds import find_bounds, sampled
+from aiordd.nodes.bounds import sampled
+from aiordd.nodes.segments import choose_segments
 from aiordd.nodes.shuffled import pieces_of_pairs
 from aiordd.shuffle.aggregating import aggregate
 from aiordd.shuffle.pieces import Piece, read_pieces
@@ -34,24 +35,27 @@ class Grouped(Node[tuple[Any, Any]]):
         ]
 
     async def prepare(self, run_job: RunJob) -> None:
-        for link in self.dependencies:
-            if isinstance(link, ShuffleDependency):
-                await find_bounds(link, run_job)
+        await choose_segments(self.dependencies, run_job, groups=True)
 
     async def get_partitions(self) -> Sequence[Partition]:
         return numbered(self.count)
 
-    async def _pieces(self, split: Partition, task: TaskContext) -> AsyncGenerator[Piece, None]:
+    async def _pieces(self, split: Partition, segment: int, task: TaskContext) -> AsyncGenerator[Piece, None]:
         for side, link in enumerate(self.dependencies):
             async with aclosing(
-                read_pieces(link, split.index, task, side)
+                read_pieces(link, segment, task, side)
                 if isinstance(link, ShuffleDependency)
                 else pieces_of_pairs(link.parent, split, task, side)
             ) as pieces:
                 async for piece in pieces:
                     yield piece
 
-    def compute_batches(self, split: Partition, task: TaskContext) -> Batches[tuple[Any, Any]]:
-        return aggregate(
-            task.own(self._pieces(split, task)), lambda: GroupTable(len(self.dependencies)), task
-        )
+    async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[tuple[Any, Any]]:
+        link, sides = self.dependencies[0], len(self.dependencies)
+        for segment in link.segments(split.index) if isinstance(link, ShuffleDependency) else [split.index]:
+            async with (
+                aclosing(self._pieces(split, segment, task)) as pieces,
+                aclosing(aggregate(pieces, lambda: GroupTable(sides), task)) as batches,
+            ):
+                async for batch in batches:
+                    yield batch

@@ -11,8 +11,9 @@ from aiordd.core.node import Node, Partition, RunJob, numbered
 from aiordd.core.partitioner import Partitioner
 from aiordd.core.task import TaskContext
 from aiordd.fusion.loop import Sink
-from aiordd.nodes.bounds import find_bounds, sampled
+from aiordd.nodes.bounds import sampled
 from aiordd.nodes.sampling import generator
+from aiordd.nodes.segments import choose_segments
 from aiordd.nodes.steps import feed
 from aiordd.nodes.unary import Unary
 from aiordd.shuffle.aggregating import aggregate
@@ -62,7 +63,7 @@ class ShuffleWriter(Unary[Output]):
 
     def __init__(self, dependency: ShuffleDependency) -> None:
         super().__init__(dependency.parent)
-        self.target = dependency.partitioner
+        self.target = dependency.segmenter
         self.aggregator = dependency.aggregator if dependency.map_side_combine else None
         self.serializer = dependency.serializer
 
@@ -109,7 +110,7 @@ class Shuffled(Node[tuple[Any, Any]]):
         self.partitioner = partitioner
 
     async def prepare(self, run_job: RunJob) -> None:
-        await find_bounds(self.shuffle, run_job)
+        await choose_segments([self.shuffle], run_job)
 
     async def get_partitions(self) -> Sequence[Partition]:
         return numbered(self.shuffle.partitioner.num_partitions)

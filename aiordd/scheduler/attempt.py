@@ -60,11 +60,13 @@ class Attempt(TaskContext):
         self._main: asyncio.Task[Any] | None = None
         self._context = contextvars.Context()
         # The blocks as they are now. One that is replaced later must not be taken for its successor.
-        self._inputs: dict[Piece, list[tuple[int, list[Block]]]] = {}
+        self._inputs: dict[Piece, list[tuple[int, int, list[Block]]]] = {}
         for piece, stages in recipe.shuffles.items():
-            self._inputs[piece] = [(stage.id, _blocks_for(stage, piece[1])) for stage in stages]
+            self._inputs[piece] = [
+                (stage.id, n, _blocks_for(stage, n)) for stage, segments in stages for n in segments
+            ]
         for piece, task in recipe.cached.items():
-            self._inputs[piece] = [(piece[0], [task.output.block] if task.output.filled[0] else [])]
+            self._inputs[piece] = [(*piece, [task.output.block] if task.output.filled[0] else [])]
 
     async def execute(self, accept: Callable[[Sequence[Any]], Awaitable[None]]) -> None:
         current_task.set(self)
@@ -114,7 +116,7 @@ class Attempt(TaskContext):
 
     def source_of(self, block_name: str) -> Task | None:
         """The task whose current block has this name."""
-        stages = [stage for stages in self.recipe.shuffles.values() for stage in stages]
+        stages = [stage for stages in self.recipe.shuffles.values() for stage, _ in stages]
         tasks = [*self.recipe.cached.values(), *(task for stage in stages for task in stage.tasks.values())]
         return next((task for task in tasks if task.output and task.output.block.name == block_name), None)
 
@@ -155,7 +157,8 @@ class Attempt(TaskContext):
         recipe = self.recipe
         parents: dict[int, dict[int, Node[Any]]] = {}
         stand_ins: dict[int, int] = {}
-        splits, inputs = {}, []
+        splits = {}
+        inputs: list[Any] = []
         pending, seen = [last], {last}
         while pending:
             node_id, index = piece = pending.pop()
@@ -164,7 +167,7 @@ class Attempt(TaskContext):
             if piece not in recipe.cached and node.on == "loop":
                 stand_ins[node_id] = worker.ON_LOOP
                 continue
-            inputs += [[source, index, blocks] for source, blocks in self._inputs.get(piece, ())]
+            inputs += self._inputs.get(piece, ())
             if piece in recipe.cached:
                 stand_ins[node_id] = worker.CACHED
                 continue

@@ -27,7 +27,7 @@ class Recipe(Plan):
     root: Any = None
     nodes: dict[int, Node[Any]] = field(default_factory=dict)
     reads: dict[Piece, list[Piece]] = field(default_factory=dict)
-    shuffles: dict[Piece, list[Stage]] = field(default_factory=dict)
+    shuffles: dict[Piece, list[tuple[Stage, range]]] = field(default_factory=dict)
     cached: dict[Piece, Task] = field(default_factory=dict)
 
     def preferred_hosts(self) -> Sequence[str]:
@@ -115,7 +115,7 @@ class Stages:
             for link in dependencies_at(node, index):
                 if isinstance(link, ShuffleDependency):
                     stage = self._stage(link.id, writer_of(link), caches=False)
-                    recipe.shuffles.setdefault(piece, []).append(stage)
+                    recipe.shuffles.setdefault(piece, []).append((stage, link.segments(index)))
                     needs[stage.whole] = None
                 else:
                     assert isinstance(link, NarrowDependency)

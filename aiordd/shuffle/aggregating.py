@@ -85,12 +85,14 @@ class _Aggregation:
         self._holding = holding
         self.runs: list[SpilledRun] = []
         self.hot_rows: Rows = []
+        self.saw_nan = False
 
     async def load(self, pieces: AsyncIterator[Piece], depth: int, orders: dict[Any, int]) -> Table | None:
         """Returns the table if everything fitted. Otherwise the results are added to the runs."""
         table = self._new_table()
         async for piece in pieces:
-            piece = piece._replace(keys=dict_keys(piece.keys))
+            if (keys := dict_keys(piece.keys)) is not piece.keys:
+                piece, self.saw_nan = piece._replace(keys=keys), True
             grown = await table.add(piece)
             exhaust(map(orders.setdefault, piece.keys, piece.order))
             if self._holding.must_spill(grown) and table.can_spill() and depth < _MAX_DEPTH:
@@ -132,7 +134,7 @@ async def aggregate(
         aggregation = _Aggregation(new_table, task, holding)
         if (table := await aggregation.load(pieces, 0, {})) is not None:
             for keys, values in table.results():
-                yield list(zip(original_keys(keys), values, strict=True))
+                yield list(zip(original_keys(keys) if aggregation.saw_nan else keys, values, strict=True))
             return
         runs = await few_enough(aggregation.runs, task)
         for rows in merge([*map(iter, runs), pieces_of(sorted(aggregation.hot_rows, key=first))]):

@@ -34,11 +34,11 @@ def encoder(serializer: Serializer | None) -> Callable[[Any], bytes]:
 
 
 async def read_pieces(
-    dependency: ShuffleDependency, index: int, task: TaskContext, side: int = 0
+    dependency: ShuffleDependency, segment: int, task: TaskContext, side: int = 0
 ) -> AsyncGenerator[Piece, None]:
-    """One partition of a shuffle, in map order."""
+    """One segment of a shuffle, in map order."""
     serializer = dependency.serializer
-    async with aclosing(task.workspace.read(dependency.id, index, index)) as frames:
+    async with aclosing(task.workspace.read(dependency.id, segment, segment)) as frames:
         async for frame in frames:
             rows = decode(frame) if serializer is None else [*chain.from_iterable(serializer.loads(frame))]
             task.metrics.records_read += len(rows) // 2

@@ -19,6 +19,16 @@ async def _as_pieces(batches: Batches[tuple[Any, Any]]) -> AsyncIterator[Piece]:
 
 
 async def read_shuffle(dependency: ShuffleDependency, index: int, task: TaskContext) -> Batches[Any]:
+    for segment in dependency.segments(index):
+        if task.workspace.inputs[dependency.id, segment]:
+            async with aclosing(_read_segment(dependency, index, segment, task)) as batches:
+                async for batch in batches:
+                    yield batch
+
+
+async def _read_segment(
+    dependency: ShuffleDependency, index: int, segment: int, task: TaskContext
+) -> Batches[Any]:
     aggregator, ordering = dependency.aggregator, dependency.key_ordering
     side = COMBINERS if dependency.map_side_combine else VALUES
     async with AsyncExitStack() as stack:
@@ -26,7 +36,7 @@ async def read_shuffle(dependency: ShuffleDependency, index: int, task: TaskCont
         async def closing(generator: Any) -> Any:
             return await stack.enter_async_context(aclosing(generator))
 
-        pieces = await closing(read_pieces(dependency, index, task, side))
+        pieces = await closing(read_pieces(dependency, segment, task, side))
         batches = None
         if aggregator is not None:
             batches = await closing(aggregate(pieces, lambda: CombineTable(aggregator, task, index), task))

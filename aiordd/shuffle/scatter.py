@@ -10,7 +10,7 @@ from aiordd.shipping.pickling import dumps
 from aiordd.storage.codec import Framer
 from aiordd.storage.memory import RECORD_OVERHEAD, WATCH_SECONDS, resident
 
-_BYTES_PER_BUCKET = 128 * 1024
+_BYTES_PER_BUCKET = 64 * 1024
 
 
 def exhaust(iterable: Iterable[object]) -> None:
@@ -34,7 +34,7 @@ class Scatter:
         self._write = write
         self._task = task
         self._framer = Framer(encode)
-        self._room = min(task.workspace.budget.size // 8, max(buckets, 8) * _BYTES_PER_BUCKET)
+        self._room = min(task.workspace.budget.size // 8, max(buckets, 16) * _BYTES_PER_BUCKET)
         self._held = 0
         # It starts low, since nothing is known yet about the size of a record.
         self._limit = 16

@@ -89,7 +89,7 @@ class GroupTable:
             # A key leaves the later tables when it is given out, so that it is given once.
             for keys, own in columns_of(table):
                 earlier: list[list[Any]] = [[[] for _ in keys] for _ in range(side)]
-                later = [[other.pop(key, []) for key in keys] for other in self._tables[side + 1 :]]
+                later = [map(other.pop, keys, iter(list, None)) for other in self._tables[side + 1 :]]
                 yield keys, list(zip(*earlier, own, *later, strict=True))
 
     def can_spill(self) -> bool:

@@ -80,9 +80,7 @@ def random_steps(rng, path):
                 [f"('map', lambda x: {a})"],
                 [f"('filter', lambda x: {a})"],
                 [f"('flat_map', lambda x: [{a}, {b}])"],
-                [
-                    f"('map', lambda x: ({a}, {b})), ('map_values', lambda x: {a}), ('map', sum)"
-                ],
+                [f"('map', lambda x: ({a}, {b})), ('map_values', lambda x: {a}), ('map', sum)"],
             ]
         )
     body = "".join(f"    steps += [{line}]\n" for line in lines)
@@ -131,6 +129,34 @@ async def test_source_that_no_longer_matches_is_not_used(ctx, tmp_path):
         assert repr(await ctx.parallelize(RECORDS, 1).map(function).collect()) == repr(
             [*map(function, RECORDS)]
         )
+
+
+def parse(n):
+    head, *rest = str(n), n, 2
+    n2 = twice = rest[0] * 2
+    return head, n2 + twice, caller_file()
+
+
+def rebinds_its_argument(n):
+    n = n + 1
+    return n % 2
+
+
+def reads_before_setting(n):
+    early = late if n == 1000 else 0  # noqa: F821
+    late = n
+    return early + late
+
+
+async def test_functions_of_several_assignments(ctx):
+    numbers = ctx.parallelize(RECORDS, 1)
+    parsed = await numbers.map(parse).collect()
+    assert [row[:2] for row in parsed] == [(str(n), 4 * n) for n in RECORDS]
+    assert parsed[-1][2] == "<fused steps>"
+    assert await numbers.filter(rebinds_its_argument).collect() == list(RECORDS[::2])
+    assert await numbers.map(lambda n: (n, -n)).map(operator.itemgetter(1)).sum() == -sum(RECORDS)
+    with pytest.raises(UnboundLocalError):
+        await numbers.map(reads_before_setting).count()
 
 
 COUNTER = 0

@@ -68,6 +68,25 @@ async def test_a_sort_of_many_runs_is_stable(contexts, ascending):
         assert result == sorted(range(150_000), key=key, reverse=not ascending)
 
 
+async def test_large_shuffles_that_are_cut_into_segments(contexts):
+    def key(n):
+        return n * 7919 % 100_003
+
+    # The size of the source decides, so most of it is filtered out to keep this quick.
+    kept = range(0, 10**6, 31)
+    pairs = contexts[1].range(10**6).filter(lambda n: n % 31 == 0).key_by(lambda n: key(n) % 5000)
+    expected = sorted(((key(n) % 5000, n) for n in kept), key=lambda pair: pair[0])
+    assert await pairs.sort_by_key(True, 3).collect() == expected
+    down = pairs.sort_by_key(False, 3)
+    assert await down.collect() == sorted(expected, key=lambda pair: pair[0], reverse=True)
+    assert await down.lookup(77) == await pairs.group_by_key(3).flat_map_values(list).lookup(77) != []
+    assert await down.join(pairs.reduce_by_key(max)).count() == len(kept)
+    assert (
+        await pairs.reduce_by_key(max, 3).join(pairs).count()
+        == await pairs.join(pairs.reduce_by_key(max), 5).count()
+    )
+
+
 async def test_nans_are_one_key_when_spilled(contexts):
     pairs = contexts[0].range(30_000).map(lambda n: (float("nan") if n % 3 else float(n), 1))
     assert await pairs.reduce_by_key(add).filter(lambda kv: math.isnan(kv[0])).values().collect() == [20_000]
