@@ -35,15 +35,16 @@ async def ray_ctx(ray_cluster):
         yield context
 
 
-def pytest_generate_tests(metafunc):
-    if "ctx" in metafunc.fixturenames:
-        contexts = ["inline_ctx", "pctx"]
-        if metafunc.definition.path.parent.name == "operations":
-            contexts.append(pytest.param("ray_ctx", marks=pytest.mark.heavy))
-        metafunc.parametrize("ctx", contexts, indirect=True)
+def pytest_collection_modifyitems(items):
+    """Of the tests that take `ctx`, only the operation suite also runs on the cluster."""
+
+    def on_cluster(item):
+        return hasattr(item, "callspec") and item.callspec.params.get("ctx") == "ray_ctx"
+
+    items[:] = [item for item in items if not on_cluster(item) or item.path.parent.name == "operations"]
 
 
-@pytest.fixture
+@pytest.fixture(params=["inline_ctx", "pctx", pytest.param("ray_ctx", marks=pytest.mark.heavy)])
 def ctx(request):
     return request.getfixturevalue(request.param)
 
