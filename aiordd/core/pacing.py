@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 SLICE = 0.001
+_IDLE_TICKS = 50
 
 
 class Pacer:
@@ -49,20 +50,26 @@ class Ticker:
         threading.Thread(target=self._tick, name="aiordd-ticker", daemon=True).start()
 
     def _tick(self) -> None:
+        idle = 0
         while self._busy.wait() and not self._closed:
             time.sleep(2 * SLICE)
             self.due = True
+            # Waking a thread costs a small task much of its time, so it lingers for the next.
+            idle = 0 if self._tasks else idle + 1
+            if idle > _IDLE_TICKS:
+                self._busy.clear()
+                if self._tasks or self._closed:
+                    self._busy.set()
 
     @contextmanager
     def ticking(self) -> Iterator[None]:
         self._tasks += 1
-        self._busy.set()
+        if not self._busy.is_set():
+            self._busy.set()
         try:
             yield
         finally:
             self._tasks -= 1
-            if not self._tasks and not self._closed:
-                self._busy.clear()
 
     def close(self) -> None:
         self._closed = True

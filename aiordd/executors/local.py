@@ -14,6 +14,8 @@ from aiordd.executors.base import Executor, Settings
 from aiordd.storage.blocks import Block, LocalStore
 from aiordd.storage.scratch import Scratch
 
+_REMOVE_AFTER = 0.05
+
 
 def usable_cores() -> int:
     """The cores that this process may run on, or fewer if its container has a CPU quota."""
@@ -41,6 +43,7 @@ class LocalExecutor(Executor):
     def open_scratch(self, settings: Settings) -> None:
         self._scratch = Scratch(settings.scratch_dir)
         self.store = LocalStore(self._scratch.folder)
+        self._doomed: list[str] = []
         self.hosts = [socket.gethostname()]
         # Writing and deleting large files would stall the loop.
         self._disk = ThreadPoolExecutor(1, thread_name_prefix="aiordd-disk")
@@ -50,6 +53,13 @@ class LocalExecutor(Executor):
         return await asyncio.wrap_future(self._disk.submit(self.store.put, name, data))
 
     def remove(self, store: str, names: Sequence[str]) -> None:
+        # A few at a time, since waking the thread takes the GIL from the loop.
+        if not self._doomed:
+            asyncio.get_running_loop().call_later(_REMOVE_AFTER, self._remove_doomed)
+        self._doomed += names
+
+    def _remove_doomed(self) -> None:
+        names, self._doomed = self._doomed, []
         if self._scratch is not None:
             self._disk.submit(self.store.remove, names)
 

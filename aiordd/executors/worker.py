@@ -195,7 +195,7 @@ class Worker(wire.Peer):
             task.progress_timer.cancel()
 
     async def _read_blob(self, block: Any) -> bytes:
-        async with aclosing(self.store.read(Block(*block), 0)) as frames:
+        async with aclosing(self.store.read_all([Block(*block)], 0)) as frames:
             return b"".join([frame async for frame in frames])
 
     async def _load(self, task: WorkerTask, assignment: Assignment) -> Node[Any]:

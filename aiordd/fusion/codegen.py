@@ -167,7 +167,7 @@ class _Writer:
             self.line(f"if unchecked{i}: unchecked{i} = refuse_awaitable(x{i})")
         self.record = (f"x{i}", argument) if kind == "key_by" else f"x{i}" if key is None else (key, f"x{i}")
 
-    def sink(self, kind: SinkKind, mostly_hits: bool) -> None:
+    def sink(self, kind: SinkKind) -> None:
         slot = self.step
         if kind == "rows":
             key, value = self.pair()
@@ -178,11 +178,7 @@ class _Writer:
             if kind == "combine_first" and _returns_first(self.forms[slot]):
                 self.line(f"state.setdefault({key}, {value})")
                 return
-            if mostly_hits:  # Faster than `get` for a key that is there, and much slower for one that is not.
-                self.line(f"try: old = state[{key}]")
-                self.line("except KeyError: old = nothing")
-            else:
-                self.line(f"old = state.get({key}, nothing)")
+            self.line(f"old = state.get({key}, nothing)")
             self.line(f"state[{key}] = {created} if old is nothing else {self.call(slot, 'old', value)}")
         elif kind == "reduce":
             record = self.whole()
@@ -202,15 +198,13 @@ def _is_pair(body: ast.Tuple) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _program(
-    kinds: tuple[StepKind, ...], sink: SinkKind, forms: tuple[_Form, ...], mostly_hits: bool
-) -> _Program:
+def _program(kinds: tuple[StepKind, ...], sink: SinkKind, forms: tuple[_Form, ...]) -> _Program:
     writer = _Writer(forms)
     writer.loop("x", "batch")
     for writer.step, kind in enumerate(kinds):
         writer.apply(kind)
     writer.step = len(kinds)
-    writer.sink(sink, mostly_hits)
+    writer.sink(sink)
     fixed = ["tick", "state", "limit", "nothing", "settled", "iterate", "refuse_awaitable", "failed"]
     fixed += [f"{letter}{slot}" for slot in range(len(forms)) for letter in "fg"]
     inlined = [form for form in forms if isinstance(form, _Inlined)]
@@ -242,18 +236,13 @@ def _program(
 
 
 def build_loop(
-    kinds: Sequence[StepKind],
-    sink: SinkKind,
-    functions: Sequence[Any],
-    arities: Sequence[int],
-    inline: bool,
-    mostly_hits: bool,
+    kinds: Sequence[StepKind], sink: SinkKind, functions: Sequence[Any], arities: Sequence[int], inline: bool
 ) -> tuple[Callable[..., Any], list[Any], list[tuple[int, bool]]]:
     """The loop, the arguments that stand for `functions`, and what each of the loop's lines belongs to."""
     forms = tuple(
         _form(function, arities[slot], inline, slot >= len(kinds)) for slot, function in enumerate(functions)
     )
-    program = _program(tuple(kinds), sink, forms, mostly_hits)
+    program = _program(tuple(kinds), sink, forms)
     cells: dict[str, CellType] = {}
     arguments: list[Any] = []
     for slot, (function, form) in enumerate(zip(functions, forms, strict=True)):

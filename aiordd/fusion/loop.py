@@ -66,26 +66,21 @@ class FusedLoop:
         self._functions = [*(operation.function for operation in operations), *sink.functions]
         self._guards: dict[int, RefillGuard] = {}
         self._seen = 0
-        self._entries = 0
-        self._build(inline=False, mostly_hits=False)
+        self._build(inline=False)
 
-    def _build(self, *, inline: bool, mostly_hits: bool) -> None:
+    def _build(self, *, inline: bool) -> None:
         sink = self._sink
         kinds = [operation.kind for operation in self._operations]
         arities = [1] * len(kinds) + [2, 1][: len(sink.functions)]
-        self._variant = (inline, mostly_hits)
-        built = build_loop(kinds, sink.kind, self._functions, arities, inline, mostly_hits)
+        self._inlined = inline
+        built = build_loop(kinds, sink.kind, self._functions, arities, inline)
         self._loop, self._arguments, self._lines = built
 
     def slices(self, batch: Iterable[Any], count: int) -> Iterator[None]:
         """Feeds `batch` to the sink, yielding whenever the time slice is over, and at the end."""
         self._seen += count
-        if self._seen > _INLINE_AFTER:
-            entries = len(self._sink.state)
-            combines = self._sink.kind.startswith("combine") and entries > 0
-            mostly_hits, self._entries = combines and 8 * (entries - self._entries) < count, entries
-            if self._variant != (True, mostly_hits):
-                self._build(inline=True, mostly_hits=mostly_hits)
+        if not self._inlined and self._seen > _INLINE_AFTER:
+            self._build(inline=True)
         sink, ticker, user_code = self._sink, self._task.clock, self._task.user_code
         helpers = (NOTHING, _SETTLED, self._iterate, refuse_awaitable, self._failed)
         running = self._loop(ticker, sink.state, sink.limit, *helpers, *self._arguments, batch)

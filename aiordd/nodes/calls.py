@@ -2,7 +2,7 @@
 
 Calls are made by lanes. A lane is a task that holds a permit and takes record after record, since a task
 for each call would cost more than many calls do. It gives the permit back when it has nothing to do, or
-once a slice has passed and someone is waiting. Calls run ahead of the reader by at most one window.
+when someone is waiting. Calls run ahead of the reader by at most one window.
 """
 
 import asyncio
@@ -96,8 +96,8 @@ class _Lanes:
         self._exhausted = self._closed = False
         self._error: BaseException | None = None
         self._has_results, self._has_room, self._drained = asyncio.Event(), asyncio.Event(), asyncio.Event()
-        self._deadline = 0.0
-        self._breathing = False
+        # When the slice of this turn of the loop ends; 0 if no lane has run in this turn.
+        self._turn = 0.0
 
     async def dispatch(self, source: Batches[Any]) -> None:
         try:
@@ -156,19 +156,21 @@ class _Lanes:
 
     async def _lane(self, number: int, record: Any) -> None:
         plan, call, records, results = self._plan, self._caller.call, self._records, self._results
-        announce = self._has_results.set
+        announce, queues = self._has_results.set, [permits.waiters for permits in self._permits]
         # The first call always takes the careful way, which checks what it returns.
         bare = self._kind == "map" and not plan.retries and plan.policy.raises
         try:
             while True:
+                turn = self._turn or self._begin_turn()
                 results[number] = await (
                     call(record) if bare and number else self._call_with_care(number, record)
                 )
                 announce()
-                if perf_counter() > self._deadline:
-                    if any(permits.waiters for permits in self._permits):
+                if turn != self._turn or perf_counter() > turn:
+                    if any(queues):
                         break
-                    await self._breathe()
+                    if turn == self._turn:
+                        await asyncio.sleep(0)
                 if not records or self._started >= self._allowed:
                     break
                 number, record = self._started, records.popleft()
@@ -181,17 +183,11 @@ class _Lanes:
             self._lanes.discard(asyncio.current_task())
             self._has_room.set()
 
-    async def _breathe(self) -> None:
-        """Lets the loop turn, in case calls finish without ever waiting. All lanes share one slice."""
-
-        def restart() -> None:
-            self._breathing = False
-            self._deadline = perf_counter() + SLICE
-
-        if not self._breathing:
-            self._breathing = True
-            asyncio.get_running_loop().call_soon(restart)
-        await asyncio.sleep(0)
+    def _begin_turn(self) -> float:
+        """Calls may finish without ever waiting. All lanes then share one slice in each turn of the loop."""
+        asyncio.get_running_loop().call_soon(setattr, self, "_turn", 0.0)
+        self._turn = perf_counter() + SLICE
+        return self._turn
 
     async def _call_with_care(self, number: int, record: Any) -> _Outputs:
         kind, outputs = self._kind, _Outputs()
@@ -247,8 +243,8 @@ class _Lanes:
             while outputs:
                 await self._drained.wait()
             await self._acquire()
-        elif perf_counter() > self._deadline:
-            await self._breathe()
+        elif perf_counter() > (self._turn or self._begin_turn()):
+            await asyncio.sleep(0)
 
     def _take(self) -> list[Any]:
         results, batch = self._results, []

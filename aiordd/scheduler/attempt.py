@@ -14,6 +14,7 @@ import pickle
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from functools import partial
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 from aiordd.core.batches import Batches
@@ -225,5 +226,10 @@ class Attempt(TaskContext):
 
 def _blocks_for(stage: Stage, segment: int) -> list[Block]:
     if stage.whole.output is None:
-        stage.whole.output = [stage.tasks[index].output for index in range(stage.size)]
-    return [output.block for output in stage.whole.output if output.filled[segment]]
+        outputs = [stage.tasks[index].output for index in range(stage.size)]
+        stage.whole.output = (
+            [output.block for output in outputs],
+            b"".join(output.filled for output in outputs),
+        )
+    blocks, filled = stage.whole.output
+    return list(compress(blocks, filled[segment :: len(filled) // len(blocks)])) if blocks else []

@@ -13,6 +13,8 @@ import cloudpickle
 
 from aiordd.core.errors import ShippingError
 
+_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
+
 # Classes that cannot be imported, such as those of `__main__`, by where they were defined.
 _native: WeakSet[type] = WeakSet()
 _foreign: WeakSet[type] = WeakSet()
@@ -78,6 +80,8 @@ class RecordPickler(ClassSafePickler):
 
 
 def dumps(records: object) -> bytes:
+    if type(records) is list and len(records) < 256 and _SCALARS.issuperset(map(type, records)):
+        return pickle.dumps(records, pickle.HIGHEST_PROTOCOL)  # Making a pickler would cost more.
     try:
         return RecordPickler.pickled(records)
     except (TypeError, pickle.PicklingError) as error:

@@ -11,6 +11,10 @@ from aiordd.shipping.pickling import dumps
 from aiordd.storage.codec import decode
 from aiordd.storage.memory import RECORD_OVERHEAD
 
+# Tiny frames, from many map tasks, are handled together; but not so many that a slice is overrun.
+_SMALLEST_PIECE = 16 * 1024
+_FRAME_COST = 128
+
 
 class Piece(NamedTuple):
     keys: Sequence[Any]
@@ -39,8 +43,16 @@ async def read_pieces(
     """One segment of a shuffle, in map order."""
     serializer = dependency.serializer
     async with aclosing(task.workspace.read(dependency.id, segment, segment)) as frames:
-        async for frame in frames:
-            rows = decode(frame) if serializer is None else [*chain.from_iterable(serializer.loads(frame))]
-            task.metrics.records_read += len(rows) // 2
-            yield Piece.of_rows(rows, len(frame), side)
-            await task.pause()
+        rows: list[Any] = []
+        size = 0
+        while True:
+            if (frame := await anext(frames, None)) is not None:
+                rows += decode(frame) if serializer is None else chain.from_iterable(serializer.loads(frame))
+                size += len(frame) + _FRAME_COST
+            if size >= _SMALLEST_PIECE or (frame is None and rows):
+                task.metrics.records_read += len(rows) // 2
+                yield Piece.of_rows(rows, size, side)
+                rows, size = [], 0
+                await task.pause()
+            if frame is None:
+                return

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from time import perf_counter
 from typing import Any
 
@@ -57,13 +58,14 @@ class Scatter:
 
     async def flush(self) -> None:
         size = 0
-        for index, bucket in enumerate(self._buckets):
-            if bucket:
-                for frame, count in self._framer.frames(bucket, self._width):
-                    self._write(index, frame, count)
-                    size += len(frame)
+        for index, bucket in compress(enumerate(self._buckets), self._buckets):
+            for frame, count in self._framer.frames(bucket, self._width):
+                self._write(index, frame, count)
+                size += len(frame)
+                if self._task.clock.due:
+                    self._task.clock.due = False
                     await self._task.pause()
-                bucket.clear()
+            bucket.clear()
         if self._held:
             self._limit = min(int(self._room / (size / self._held + RECORD_OVERHEAD)), 64 * self._held)
         self._held = self._resident = 0

@@ -19,7 +19,9 @@ from aiordd.core.errors import BlockLostError
 
 # The offset, length and checksum of some bytes in a file.
 Extent: TypeAlias = tuple[int, int, int]
-_SLOT = struct.Struct("<QQI")
+# Whether it points to an index or straight to a lone frame, and the extent. An index's checksum is inverted.
+_SLOT = struct.Struct("<?QQI")
+_EMPTY_SLOT = bytes(_SLOT.size)
 
 
 class Block(NamedTuple):
@@ -43,10 +45,12 @@ def writing_scratch(folder: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.filename == folder:
-            raise
-        reason = f"cannot write to the scratch folder ({error.strerror}); free space or set scratch_dir="
-        raise OSError(error.errno or errno.EIO, reason, folder) from error
+        raise _unwritable(error, folder) from error
+
+
+def _unwritable(error: OSError, folder: str) -> OSError:
+    reason = f"cannot write to the scratch folder ({error.strerror}); free space or set scratch_dir="
+    return OSError(error.errno or errno.EIO, reason, folder)
 
 
 class FrameFile:
@@ -58,8 +62,10 @@ class FrameFile:
         self.size = 0
 
     def append(self, frame: bytes) -> Extent:
-        with writing_scratch(self.folder):
+        try:
             self.file.write(frame)
+        except OSError as error:
+            raise _unwritable(error, self.folder) from error
         self.size += len(frame)
         return self.size - len(frame), len(frame), zlib.crc32(frame)
 
@@ -90,7 +96,8 @@ class BlockWriter:
     def __init__(self, store: "BlockStore", name: str, segments: int) -> None:
         self._store = store
         self._name = name
-        self._indexes: list[list[Extent]] = [[] for _ in range(segments)]
+        self._segments = segments
+        self._indexes: dict[int, list[Extent]] = {}
         self._finished = False
         with writing_scratch(store.folder):
             os.makedirs(store.folder, 0o700, exist_ok=True)
@@ -105,17 +112,24 @@ class BlockWriter:
             self._store.remove([self._name])
 
     def write(self, segment: int, frame: bytes) -> None:
-        self._indexes[segment].append(self._frames.append(frame))
+        self._indexes.setdefault(segment, []).append(self._frames.append(frame))
 
     def finish(self) -> Output:
         frames = self._frames
-        slots = [frames.append(msgpack.packb(index)) if index else (0, 0, 0) for index in self._indexes]
-        table_offset, _, _ = frames.append(b"".join(_SLOT.pack(*slot) for slot in slots))
+        slots, filled = [_EMPTY_SLOT] * self._segments, bytearray(self._segments)
+        for segment, index in self._indexes.items():
+            filled[segment] = 1
+            if len(index) == 1:
+                slots[segment] = _SLOT.pack(False, *index[0])
+            else:
+                offset, length, checksum = frames.append(msgpack.packb(index))
+                slots[segment] = _SLOT.pack(True, offset, length, checksum ^ 0xFFFFFFFF)
+        table_offset, _, _ = frames.append(b"".join(slots))
         with writing_scratch(frames.folder):
             frames.file.close()
         self._finished = True
         block = Block(self._store.id, self._name, table_offset)
-        return Output(block, frames.size, bytes(map(bool, self._indexes)))
+        return Output(block, frames.size, bytes(filled))
 
 
 class BlockStore(ABC):
@@ -126,15 +140,8 @@ class BlockStore(ABC):
         self.folder = folder
 
     @abstractmethod
-    def read(self, block: Block, segment: int) -> AsyncGenerator[bytes, None]:
-        """The frames of a segment that has some. Raises BlockLostError(name) if they are not all there."""
-
-    async def read_all(self, blocks: Iterable[Block], segment: int) -> AsyncGenerator[bytes, None]:
-        """As `read`, for each block in turn. A store that has to fetch them can fetch many at once."""
-        for block in blocks:
-            async with contextlib.aclosing(self.read(block, segment)) as frames:
-                async for frame in frames:
-                    yield frame
+    def read_all(self, blocks: Iterable[Block], segment: int) -> AsyncGenerator[bytes, None]:
+        """The frames of one segment, which has some, of each block. Raises BlockLostError(name)."""
 
     def attach(self, worker: Any) -> None:  # noqa: B027
         """Gives a store in a worker process the connection to that process's parent."""
@@ -163,10 +170,14 @@ class BlockStore(ABC):
         except (FileNotFoundError, NotADirectoryError):
             raise BlockLostError(block.name) from None
         try:
-            slot = _SLOT.unpack(os.pread(descriptor, _SLOT.size, block.table_offset + segment * _SLOT.size))
-            if slot[0] + slot[1] > block.table_offset:
+            slot = os.pread(descriptor, _SLOT.size, block.table_offset + segment * _SLOT.size)
+            indexed, offset, length, checksum = _SLOT.unpack(slot)
+            if offset + length > block.table_offset:
                 raise ValueError("the slot points outside the block")
-            for extent in msgpack.unpackb(_read_extent(descriptor, slot))[first_frame:]:
+            index = [(offset, length, checksum)]
+            if indexed:
+                index = msgpack.unpackb(_read_extent(descriptor, (offset, length, checksum ^ 0xFFFFFFFF)))
+            for extent in index[first_frame:]:
                 yield _read_extent(descriptor, extent)
         except (ValueError, struct.error):
             raise BlockLostError(block.name) from None
@@ -180,6 +191,7 @@ class LocalStore(BlockStore):
     def __init__(self, folder: str) -> None:
         super().__init__("", folder)
 
-    async def read(self, block: Block, segment: int) -> AsyncGenerator[bytes, None]:
-        for frame in self.read_local(block, segment):
-            yield frame
+    async def read_all(self, blocks: Iterable[Block], segment: int) -> AsyncGenerator[bytes, None]:
+        for block in blocks:
+            for frame in self.read_local(block, segment):
+                yield frame

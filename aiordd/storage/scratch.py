@@ -15,7 +15,7 @@ _PREFIX = "aiordd-scratch-"
 class Scratch:
     def __init__(self, parent: str | os.PathLike[str] | None) -> None:
         self.parent = os.path.abspath(parent or tempfile.gettempdir())
-        with writing_scratch(self.parent + os.sep):
+        with writing_scratch(self.parent):
             os.makedirs(self.parent, exist_ok=True)
             # It takes the name that sweepers look for only once it is locked.
             unlocked = tempfile.mkdtemp(prefix=".", dir=self.parent)
