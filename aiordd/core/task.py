@@ -42,6 +42,8 @@ class Metrics:
 
     records_read: int = 0
     bytes_read: int = 0
+    # Records taken through a run of steps. Unlike reads, it moves with every call.
+    records_processed: int = 0
     records_written: int = 0
     bytes_written: int = 0
     bytes_spilled: int = 0

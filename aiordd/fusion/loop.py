@@ -6,6 +6,7 @@ import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import length_hint
 from types import FunctionType, TracebackType
 from typing import Any, NamedTuple, NoReturn
 
@@ -82,12 +83,15 @@ class FusedLoop:
         if not self._inlined and self._seen > _INLINE_AFTER:
             self._build(inline=True)
         sink, ticker, user_code = self._sink, self._task.clock, self._task.user_code
+        records, left = iter(batch), count if self._operations else 0
         helpers = (NOTHING, _SETTLED, self._iterate, refuse_awaitable, self._failed)
-        running = self._loop(ticker, sink.state, sink.limit, *helpers, *self._arguments, batch)
+        running = self._loop(ticker, sink.state, sink.limit, *helpers, *self._arguments, records)
         while True:
             ticker.due = False
             with user_code:
                 finished = next(running, True)
+            if left:
+                self._task.metrics.records_processed += left - (left := length_hint(records))
             yield
             if finished:
                 return

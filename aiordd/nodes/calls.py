@@ -264,6 +264,7 @@ class _Lanes:
                     continue
             del results[number]
             self._delivered += 1
+            self._task.metrics.records_processed += 1
         self._drained.set()
         self._drained.clear()
         return batch
