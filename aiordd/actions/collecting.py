@@ -12,9 +12,9 @@ from aiordd.actions.partials import Best, Folded, Head
 from aiordd.core.batches import Batches
 from aiordd.core.keys import dict_keys, original_keys
 from aiordd.core.node import Node, Partition
+from aiordd.core.pairs import as_pair
 from aiordd.core.partitioner import Partitioner, ordering_keys
 from aiordd.core.task import TaskContext
-from aiordd.fusion.loop import not_a_pair
 from aiordd.nodes.cached import calls_out
 from aiordd.nodes.combining import Coalesce
 from aiordd.nodes.reshaping import Count
@@ -98,10 +98,7 @@ async def as_dict(action: Action, node: Node[Any], merge: Merge | None) -> dict[
     for batch in (batch for batches in await action.batches(node) for batch in batches):
         for start in range(0, len(batch), _MERGED_AT_ONCE):
             pairs = batch[start : start + _MERGED_AT_ONCE]
-            try:
-                originals = [key for key, _ in pairs]
-            except (TypeError, ValueError) as error:
-                raise not_a_pair(error) from None
+            originals = [key for key, _ in map(as_pair, pairs)]
             keys = dict_keys(originals)
             has_nan |= keys is not originals
             for key, (_, value) in zip(keys, pairs, strict=True):
@@ -170,10 +167,7 @@ async def lookup(action: Action, node: Node[Any], key: Any) -> list[Any]:
     form = dict_keys([key])[0] if isinstance(key, Hashable) else key
 
     def matches(pair: Any) -> tuple[Any, ...]:
-        try:
-            found, value = pair
-        except (TypeError, ValueError) as error:
-            raise not_a_pair(error) from None
+        found, value = as_pair(pair)
         return (value,) if (found == key if form is key else dict_keys([found])[0] == form) else ()
 
     return await collect(action, Step(node, "flat_map", matches), partitions)

@@ -62,7 +62,7 @@ class _StandIns:
             return [key.__qualname__ for key in keys]
         if kind.__hash__ is None:
             raise unusable_key(kind, "is not hashable")
-        if kind.__hash__ in _TRUSTED_HASHES:
+        if kind.__hash__ in _TRUSTED_HASHES or issubclass(kind, str | bytes):
             return keys
         if kind.__eq__ in (tuple.__eq__, frozenset.__eq__):
             members = list(chain.from_iterable(keys))

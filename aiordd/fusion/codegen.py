@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import CellType, FunctionType
 from typing import Any, Literal, TypeAlias
 
+from aiordd.core.pairs import as_pair
 from aiordd.fusion.inlining import Body, body_of, substitute
 
 StepKind: TypeAlias = Literal[
@@ -47,8 +48,8 @@ _Form: TypeAlias = _Inlined | str | None
 @dataclass(frozen=True)
 class _Program:
     template: FunctionType
-    # For each line of the loop, the step that it belongs to, and whether it unpacks a pair.
-    lines: list[tuple[int, bool]]
+    # For each line of the loop, the step that it belongs to.
+    lines: list[int]
 
 
 def _form(function: Any, arity: int, inline: bool, in_sink: bool) -> _Form:
@@ -82,7 +83,7 @@ class _Writer:
     def __init__(self, forms: Sequence[_Form]) -> None:
         self.forms = forms
         self.source: list[str] = []
-        self.lines: list[tuple[int, bool]] = []
+        self.lines: list[int] = []
         self.expressions: dict[str, ast.expr] = {}
         self.statements: dict[str, ast.stmt] = {}
         self.cells: list[str] = []
@@ -90,9 +91,9 @@ class _Writer:
         self.step = 0
         self.record: str | tuple[str, str] = "x"
 
-    def line(self, text: str, unpacks: bool = False) -> None:
+    def line(self, text: str) -> None:
         self.source.append(" " * self.depth + text)
-        self.lines.append((self.step, unpacks))
+        self.lines.append(self.step)
 
     def loop(self, variable: str, iterable: str) -> None:
         self.line(f"for {variable} in {iterable}:")
@@ -127,7 +128,9 @@ class _Writer:
     def pair(self) -> tuple[str, str]:
         if isinstance(self.record, str):
             key, value = f"key{self.step}", f"value{self.step}"
-            self.line(f"{key}, {value} = {self.record}", unpacks=True)
+            record = self.record
+            self.line(f"try: {key}, {value} = {record} if type({record}) is tuple else as_pair({record})")
+            self.line(f"except ValueError: as_pair({record})")
             self.record = key, value
         return self.record
 
@@ -229,15 +232,15 @@ def _program(kinds: tuple[StepKind, ...], sink: SinkKind, forms: tuple[_Form, ..
             return writer.statements.get(getattr(node.value, "id", "")) or self.generic_visit(node)
 
     tree = Placing().visit(ast.parse("\n".join(head + writer.source + tail)))
-    namespace: dict[str, Any] = {}
+    namespace: dict[str, Any] = {"as_pair": as_pair}
     exec(compile(tree, LOOP_FILE, "exec", dont_inherit=True), namespace)
     template = namespace["enclosing"](*dict.fromkeys(writer.cells))
-    return _Program(template, [(0, False)] * (len(head) + 1) + writer.lines)
+    return _Program(template, [0] * (len(head) + 1) + writer.lines)
 
 
 def build_loop(
     kinds: Sequence[StepKind], sink: SinkKind, functions: Sequence[Any], arities: Sequence[int], inline: bool
-) -> tuple[Callable[..., Any], list[Any], list[tuple[int, bool]]]:
+) -> tuple[Callable[..., Any], list[Any], list[int]]:
     """The loop, the arguments that stand for `functions`, and what each of the loop's lines belongs to."""
     forms = tuple(
         _form(function, arities[slot], inline, slot >= len(kinds)) for slot, function in enumerate(functions)

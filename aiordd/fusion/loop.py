@@ -51,13 +51,6 @@ def refuse_awaitable(result: object) -> bool:
     return False
 
 
-def not_a_pair(error: BaseException) -> TypeError:
-    return TypeError(
-        f"this step needs (key, value) pairs, but a record is not one ({error}). "
-        "Make pairs first, with map or key_by."
-    )
-
-
 class FusedLoop:
     def __init__(self, operations: Sequence[Operation], sink: Sink, task: TaskContext, index: int) -> None:
         self._operations = operations
@@ -114,10 +107,8 @@ class FusedLoop:
             step = slot - 1
             error.with_traceback(_frame_of(self._functions[step], line, entry.tb_next))
         else:
-            step, unpacks = self._lines[line]
-            if unpacks and isinstance(error, TypeError | ValueError) and entry.tb_next is None:
-                failure = not_a_pair(error)
-            elif step == len(self._operations) and entry.tb_next is None and "unhashable" in str(error):
+            step = self._lines[line]
+            if step == len(self._operations) and entry.tb_next is None and "unhashable" in str(error):
                 failure = _unhashable(entry.tb_frame.f_locals) or error
         if not isinstance(failure, asyncio.CancelledError):
             failure = as_failure(failure)

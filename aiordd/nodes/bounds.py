@@ -7,9 +7,9 @@ from typing import Any
 
 from aiordd.core.batches import Batches
 from aiordd.core.node import Node, Partition, RunJob
+from aiordd.core.pairs import as_pair
 from aiordd.core.partitioner import Partitioner, RangePartitioner, ordering_keys, refuse_nan
 from aiordd.core.task import TaskContext
-from aiordd.fusion.loop import not_a_pair
 from aiordd.nodes.cached import Snapshot
 from aiordd.nodes.sampling import generator
 from aiordd.nodes.unary import Unary
@@ -40,10 +40,7 @@ class _KeySample(Unary[tuple[Any, float]]):
         async with self.read(split, task) as batches:
             async for batch in batches:
                 while position < seen + len(batch):
-                    try:
-                        key, _ = batch[position - seen]
-                    except (TypeError, ValueError) as error:
-                        raise not_a_pair(error) from None
+                    key, _ = as_pair(batch[position - seen])
                     keys.append(key)
                     if len(keys) >= 2 * self.size:
                         keys, stride = keys[::2], 2 * stride

@@ -17,9 +17,10 @@ from aiordd.core.errors import as_failure
 from aiordd.core.lifetimes import stop
 from aiordd.core.node import Node, Partition
 from aiordd.core.pacing import SLICE
+from aiordd.core.pairs import as_pair
 from aiordd.core.task import TaskContext
 from aiordd.fusion.codegen import StepKind
-from aiordd.fusion.loop import not_a_pair, refuse_awaitable
+from aiordd.fusion.loop import refuse_awaitable
 from aiordd.nodes.calling import Caller, MixUpError, Threads
 from aiordd.nodes.step_options import CallPlan, StepOptions, plan_calls
 from aiordd.nodes.steps import Step, keeps_its_keys
@@ -193,10 +194,7 @@ class _Lanes:
         kind, outputs = self._kind, _Outputs()
         keyed, argument = kind.endswith("_values"), record
         if keyed:
-            try:
-                key, argument = record
-            except (TypeError, ValueError) as error:
-                raise not_a_pair(error) from None
+            key, argument = as_pair(record)
         failures = 0
         while True:
             try:

@@ -15,6 +15,8 @@ from aiordd.core.task import TaskContext
 from aiordd.nodes.unary import beside
 from aiordd.storage.codec import Framer, decode
 
+_SHORT_CHAIN = 16
+
 
 @dataclass(frozen=True)
 class _UnionPartition(Partition):
@@ -24,15 +26,16 @@ class _UnionPartition(Partition):
 class Union(Node[Any]):
     def __init__(self, parents: Sequence[Node[Any]]) -> None:
         self._parents = parents
+        self._chain: int = 1 + max((p._chain for p in parents if isinstance(p, Union)), default=0)
         self.on = beside(*parents)
 
     @functools.cached_property
     def dependencies(self) -> Sequence[RangeDependency]:  # type: ignore[override]
-        # A chain of unions becomes one, or each link would list all the partitions before it.
+        # A long chain of unions becomes one, or each link would list all the partitions before it.
         found, pending = [], list(reversed(self._parents))
         while pending:
             parent = pending.pop()
-            if isinstance(parent, Union) and not parent.ledger.stored:
+            if isinstance(parent, Union) and parent._chain > _SHORT_CHAIN and not parent.ledger.stored:
                 pending += reversed(parent._parents)
             else:
                 found.append(RangeDependency(parent, 0, 0, 0))

@@ -10,8 +10,8 @@ from typing import Any
 from aiordd.core.batches import Batches
 from aiordd.core.keys import dict_keys
 from aiordd.core.node import Node, Partition
+from aiordd.core.pairs import as_pair
 from aiordd.core.task import TaskContext
-from aiordd.fusion.loop import not_a_pair
 from aiordd.nodes.unary import Unary
 
 
@@ -92,10 +92,7 @@ class SampleByKey(Unary[Any]):
         fractions = dict(zip(dict_keys(list(self.fractions)), self.fractions.values(), strict=True))
         async with self.read(split, task) as batches:
             async for batch in batches:
-                try:
-                    keys = [key for key, _ in batch]
-                except (TypeError, ValueError) as error:
-                    raise not_a_pair(error) from None
+                keys = [key for key, _ in map(as_pair, batch)]
                 try:
                     shares = [fractions[key] for key in dict_keys(keys)]
                 except KeyError as error:

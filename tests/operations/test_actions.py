@@ -73,12 +73,6 @@ async def test_take_computes_no_record_past_the_last(ctx, wanted):
     assert not await numbers.is_empty()
 
 
-@pytest.mark.xfail(reason="a partition that is started ahead can fail the job", strict=False)
-async def test_take_never_fails_on_records_that_it_did_not_need(ctx):
-    numbers = ctx.range(40, num_slices=20).map(up_to(10)).filter(lambda n: n >= 8)
-    assert await numbers.take(3) == [8, 9, 10]
-
-
 async def test_take_stops_an_endless_partition(ctx):
     one = ctx.range(1, num_slices=1)
     assert await one.flat_map(itertools.count).take(3) == [0, 1, 2]

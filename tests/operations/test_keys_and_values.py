@@ -215,7 +215,7 @@ NEEDING_PAIRS = KEYED | {
 
 @pytest.mark.parametrize("run", NEEDING_PAIRS.values(), ids=NEEDING_PAIRS)
 async def test_a_record_that_is_not_a_pair_is_named(ctx, run):
-    for record in (7, ("a", 1, 2), None, "word"):
+    for record in (7, ("a", 1, 2), None, "word", "to", b"be", {"id": 1, "n": 2}, {1, 2}):
         with pytest.raises(TypeError, match=r"needs \(key, value\) pairs.*key_by"):
             await run(ctx.parallelize([("a", 1), record], 1))
 

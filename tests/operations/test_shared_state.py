@@ -29,7 +29,6 @@ async def test_a_persisted_rdd_is_computed_once_until_it_is_unpersisted(ctx, lev
     assert rows != await child.collect()
 
 
-@pytest.mark.xfail(reason="a chain of unions is flattened once, at its first action", strict=True)
 async def test_a_union_that_is_cached_later_is_read_from_its_cache(ctx):
     inner = stamped(ctx) + stamped(ctx)
     outer = inner + ctx.empty_rdd()
