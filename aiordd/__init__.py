@@ -1,108 +1,19 @@
 """Spark's RDD model, native to asyncio."""
 
-from aiordd.actions.statistics import Stats
-from aiordd.actions.streaming import RecordStream
-from aiordd.context import Context
-from aiordd.core.dependency import (
-    Aggregator,
-    Dependency,
-    KeyOrdering,
-    NarrowDependency,
-    OneToOneDependency,
-    RangeDependency,
-    Serializer,
-    ShuffleDependency,
-)
-from aiordd.core.errors import (
-    AiorddError,
-    ContextError,
-    DataLostError,
-    JobCancelledError,
-    RemoteError,
-    ResultTooLargeError,
-    ShippingError,
-    TooManyErrorsError,
-    WorkerLostError,
-)
-from aiordd.core.node import Node, Partition, RunJob
-from aiordd.core.partitioner import HashPartitioner, Partitioner, RangePartitioner
-from aiordd.core.task import InputFile, Metrics, TaskContext
-from aiordd.executors.ray.executor import RayExecutor
-from aiordd.formats import (
-    File,
-    FileChangedError,
-    FileFormatError,
-    FileInputFormat,
-    FileSplit,
-    InputFormat,
-    OutputFormat,
-    TextInputFormat,
-    UnfinishedOutputError,
-)
-from aiordd.nodes.limit import Limit
-from aiordd.nodes.piped import PipeError
-from aiordd.rdd import RDD
-from aiordd.scheduler.groups import JobGroup
-from aiordd.shipping.accumulator import Accumulator
-from aiordd.shipping.broadcast import Broadcast
-from aiordd.shipping.resource import Resource, resource
-from aiordd.watching.events import Event, EventStream
-from aiordd.watching.info import Failure, JobInfo, StageInfo, StepInfo, TaskInfo, WorkerInfo
+import importlib
+import typing
 
-__all__ = [
-    "RDD",
-    "Accumulator",
-    "Aggregator",
-    "AiorddError",
-    "Broadcast",
-    "Context",
-    "ContextError",
-    "DataLostError",
-    "Dependency",
-    "Event",
-    "EventStream",
-    "Failure",
-    "File",
-    "FileChangedError",
-    "FileFormatError",
-    "FileInputFormat",
-    "FileSplit",
-    "HashPartitioner",
-    "InputFile",
-    "InputFormat",
-    "JobCancelledError",
-    "JobGroup",
-    "JobInfo",
-    "KeyOrdering",
-    "Limit",
-    "Metrics",
-    "NarrowDependency",
-    "Node",
-    "OneToOneDependency",
-    "OutputFormat",
-    "Partition",
-    "Partitioner",
-    "PipeError",
-    "RangeDependency",
-    "RangePartitioner",
-    "RayExecutor",
-    "RecordStream",
-    "RemoteError",
-    "Resource",
-    "ResultTooLargeError",
-    "RunJob",
-    "Serializer",
-    "ShippingError",
-    "ShuffleDependency",
-    "StageInfo",
-    "Stats",
-    "StepInfo",
-    "TaskContext",
-    "TaskInfo",
-    "TextInputFormat",
-    "TooManyErrorsError",
-    "UnfinishedOutputError",
-    "WorkerInfo",
-    "WorkerLostError",
-    "resource",
-]
+if typing.TYPE_CHECKING:
+    from aiordd.public import *  # noqa: F403
+else:
+    # On first use, so that a worker starts without the scheduler, the facade and the file formats.
+
+    def __getattr__(name: str) -> object:
+        public = importlib.import_module("aiordd.public")
+        globals().update({key: getattr(public, key) for key in ["__all__", *public.__all__]})
+        if name not in globals():
+            raise AttributeError(f"module 'aiordd' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __getattr__("__all__")
