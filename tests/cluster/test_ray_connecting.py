@@ -117,13 +117,14 @@ async def test_workers_and_blocks_go_when_the_service_is_killed(cluster, tmp_pat
             async with aiordd.Context(executor=executor, scratch_dir={str(tmp_path / "scratch")!r}) as ctx:
                 kept = ctx.range(2).map(lambda _: os.getpid()).cache()
                 print(*await kept.collect(), flush=True)
-                await asyncio.sleep(1000)
+                await ctx.range(10**15).foreach(lambda _: print(end="\\n" * 100))
 
         asyncio.run(main())
     """
     service = await start_script(tmp_path, source)
     pids = [int(pid) for pid in (await service.stdout.readline()).split()]
     assert len(pids) == len(os.listdir(tmp_path / "scratch")) == 2
+    await service.stdout.readline()
     service.kill()
     await service.communicate()
     await until(lambda: all(map(is_gone, pids)) and not os.listdir(tmp_path / "scratch"))

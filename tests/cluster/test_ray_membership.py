@@ -15,6 +15,14 @@ import aiordd
 pytestmark = pytest.mark.heavy
 
 
+def blocked_after(log):
+    def blocked(_):
+        note(log, os.getpid())
+        time.sleep(1000)
+
+    return blocked
+
+
 async def until_used(ctx, name):
     async with asyncio.timeout(60):
         while True:
@@ -70,16 +78,12 @@ async def test_jobs_fail_while_there_is_no_worker_and_run_once_there_is(own_clus
 
 
 async def test_the_service_outlives_rays_driver_and_joins_again(cluster, tmp_path):
-    def blocked(_):
-        note(tmp_path / "log", os.getpid())
-        time.sleep(1000)
-
     others = set(psutil.Process().children())
     async with context_on(cluster) as ctx:
         (gateway,) = set(psutil.Process().children()) - others
         shuffled = ctx.range(10).repartition(2)
         assert await shuffled.sum() == 45
-        job = asyncio.ensure_future(ctx.range(1).map(blocked).collect())
+        job = asyncio.ensure_future(ctx.range(1).map(blocked_after(tmp_path / "log")).collect())
         await until(lambda: notes(tmp_path / "log"))
         gateway.kill()
         with pytest.raises(aiordd.WorkerLostError, match="connection to the Ray cluster is lost"):
@@ -87,3 +91,13 @@ async def test_the_service_outlives_rays_driver_and_joins_again(cluster, tmp_pat
         await until_used(ctx, "other")
         assert await shuffled.sum() == 45
         await until(lambda: not psutil.pid_exists(int(notes(tmp_path / "log")[0])))
+
+
+async def test_losing_the_head_fails_the_job_and_not_the_service(own_cluster, tmp_path):
+    own_cluster.add("head")
+    async with context_on(own_cluster, timeout=10) as ctx:
+        job = asyncio.ensure_future(ctx.range(1).map(blocked_after(tmp_path / "log")).collect())
+        await until(lambda: notes(tmp_path / "log"))
+        own_cluster.remove("head")
+        with pytest.raises(aiordd.WorkerLostError, match="jobs can run again once a node is back"):
+            await job

@@ -87,6 +87,7 @@ class Cluster:
     def __init__(self, request: messages.Request, timeout: float, listener: Listener) -> None:
         self.members: dict[str, Member] = {}
         self._request = request
+        self._greeting = [messages.CONNECT, pickle.dumps(request)]
         self._timeout = timeout
         self._listener = listener
         self._loop = asyncio.get_running_loop()
@@ -108,7 +109,8 @@ class Cluster:
             async with asyncio.timeout(self._timeout):
                 await self._ready.wait()
         except TimeoutError:
-            self._failure = f"no node was ready within timeout={self._timeout:g} seconds"
+            if not self.members:
+                self._failure = f"no node was ready within timeout={self._timeout:g} seconds"
         self._started = True
         growing = [self.call(member, "grow") for member in self._vacancies()]
         outcomes = await asyncio.gather(*growing, return_exceptions=True)
@@ -147,7 +149,7 @@ class Cluster:
         gateway = self._gateway = WorkerProcess("", self._request.settings, _BOOT)
         try:
             await gateway.connect(lambda _: self._receive)
-            gateway.send([messages.CONNECT, pickle.dumps(self._request)])
+            gateway.send(self._greeting)
             try:
                 reason, _ = await gateway.departure()
                 self._failure = self._failure or f"Ray's driver {reason}"

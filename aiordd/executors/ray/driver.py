@@ -83,7 +83,11 @@ class Driver:
             post.send(message)
 
     def _tell(self, *message: Any) -> None:
-        self._service.write(pack(list(message)))
+        self._write(pack(list(message)))
+
+    def _write(self, mail: bytes) -> None:
+        if not self._service.is_closing():
+            self._service.write(mail)
 
     async def watch(self) -> None:
         """Follows the cluster's nodes as they come and go."""
@@ -138,8 +142,10 @@ class Driver:
 
         async def collect() -> None:
             while True:
-                self._service.write(await actor.take.remote())
-                await self._service.drain()
+                self._write(await actor.take.remote())
+                # If the service has died, the node must live on to remove its blocks.
+                with contextlib.suppress(ConnectionError):
+                    await self._service.drain()
 
         post = self._posts[store] = _Post(actor)
         directions = [asyncio.create_task(post.deliver()), asyncio.create_task(collect())]

@@ -33,6 +33,16 @@ class _NodeWorker(WorkerProcess):
         self.id = f"{node.store.id}-{self.pid}"
         self._node = node
         self._ended: dict[int, asyncio.Future[None]] = {}
+        self._closing = False
+
+    def send(self, message: Message) -> None:
+        # Mail can arrive after the call that closes the node.
+        if not self._closing:
+            super().send(message)
+
+    async def close(self) -> None:
+        self._closing = True
+        await super().close()
 
     def surroundings(self) -> list[Any]:
         return self._node.surroundings
@@ -152,6 +162,7 @@ class _Node(ProcessExecutor):
         try:
             result = await getattr(self, method)(*arguments)
         except Exception as error:
+            log.exception("%s failed", method)
             failure = pack_error(error)
         if call_id is not None:
             self.tell([messages.ANSWER, call_id, result, failure])
@@ -189,8 +200,8 @@ class NodeActor:
     async def take(self) -> bytes:
         return await self._node.take()
 
-    async def read(self, blocks: list[Any], segment: int, first_frame: int) -> bytes:
-        return await asyncio.to_thread(answer_fetch, self._node.store, blocks, segment, first_frame)
+    async def read(self, *request: Any) -> bytes:
+        return await asyncio.to_thread(answer_fetch, self._node.store, *request)
 
     async def close(self) -> None:
         await self._node.close()

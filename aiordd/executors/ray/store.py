@@ -13,20 +13,21 @@ from aiordd.executors import wire
 from aiordd.executors.ray.messages import END_OF_BLOCK, FETCH, LOST
 from aiordd.storage.blocks import Block, BlockStore
 
-# A reader holds at most two answers from each of these many nodes.
+# A reader holds at most two answers from each of these many nodes, which share the bytes between them.
+# Ray charges mostly by the answer, so large ones are cheaper.
 _STORES_AT_ONCE = 8
-_BYTES_PER_FETCH = 1 << 20
+_BYTES_AT_ONCE = 4 << 20
 _BLOCKS_PER_FETCH = 512
 
 
-def answer_fetch(store: BlockStore, blocks: list[Any], segment: int, first_frame: int) -> bytes:
-    """The blocks' frames, in order, until there are enough for one answer."""
+def answer_fetch(store: BlockStore, blocks: list[Any], segment: int, first_frame: int, enough: int) -> bytes:
+    """The blocks' frames, in order, until there are `enough` bytes."""
     items: list[bytes | int] = []
     size = 0
     try:
         for block in blocks:
             for frame in store.read_local(Block(*block), segment, first_frame):
-                if size >= _BYTES_PER_FETCH:
+                if size >= enough:
                     return bytes(msgpack.packb(items))
                 items.append(frame)
                 size += len(frame)
@@ -40,17 +41,18 @@ def answer_fetch(store: BlockStore, blocks: list[Any], segment: int, first_frame
 class _Feed:
     """The frames of some blocks of one other node, fetched one answer ahead of the reader."""
 
-    def __init__(self, peer: wire.Peer, blocks: list[Block], segment: int) -> None:
+    def __init__(self, peer: wire.Peer, blocks: list[Block], segment: int, enough: int) -> None:
         self._peer = peer
         self._unfetched = deque(blocks)
         self._segment = segment
+        self._enough = enough
         self._first_frame = 0
         self._items: deque[bytes | int] = deque()
         self._ask()
 
     def _ask(self) -> None:
         blocks = list(islice(self._unfetched, _BLOCKS_PER_FETCH))
-        request = [FETCH, blocks[0].store, blocks, self._segment, self._first_frame]
+        request = [FETCH, blocks[0].store, blocks, self._segment, self._first_frame, self._enough]
         self._asked = wire.Incoming(self._peer, request, 1)
 
     async def _receive(self) -> None:
@@ -98,7 +100,8 @@ class ClusterStore(BlockStore):
     async def read_all(self, blocks: Iterable[Block], segment: int) -> AsyncGenerator[bytes, None]:
         for group, by_store in _groups(blocks):
             by_store.pop(self.id, None)
-            feeds = {store: _Feed(self._peer, some, segment) for store, some in by_store.items()}
+            share = _BYTES_AT_ONCE // (len(by_store) or 1)
+            feeds = {store: _Feed(self._peer, some, segment, share) for store, some in by_store.items()}
             for block in group:
                 if block.store == self.id:
                     for frame in self.read_local(block, segment):
