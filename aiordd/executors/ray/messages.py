@@ -30,4 +30,4 @@ class Request(NamedTuple):
 
 def last_line(error: BaseException) -> str:
     """Ray's errors hold whole tracebacks, which end with the cause."""
-    return redact(str(error).strip().rpartition("\n")[2]) or type(error).__name__
+    return redact(str(error).strip().rpartition("\n")[2]).rstrip(".") or type(error).__name__
