@@ -1,6 +1,7 @@
 """Run benchmark suites beside the peers, check that the answers agree, and report."""
 
 import argparse
+import compileall
 import json
 import os
 import shlex
@@ -94,6 +95,8 @@ def main():
             print(*(f"  {workload.name:<40}{workload.about}" for workload in suite.workloads), sep="\n")
         return 0
     options.out.mkdir(parents=True, exist_ok=True)
+    # An installed package has its bytecode, as the peers do.
+    compileall.compile_dir(HERE.parent / "aiordd", quiet=2)
     faults = []
     for name, suite in chosen.items():
         for size in options.size:

@@ -13,6 +13,7 @@ log = logging.getLogger("aiordd")
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _BLAME = "_aiordd_blame"
+_OPTIONS = re.compile(r"storage_options\s*=.*")
 _URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|(?<=[^\s?])\?[^\s'\"=]+=[^\s'\"]*")
 
 
@@ -102,7 +103,7 @@ def annotate(error: BaseException) -> None:
     if input_path:
         note += f", input file {redact(input_path)}"
     if code := linecache.getline(origin.file, origin.line).strip():
-        note += f"\n    {redact(code)}"
+        note += f"\n    {redact(_OPTIONS.sub('storage_options=...', code))}"
     # Not add_note, which a frozen dataclass refuses.
     vars(error).setdefault("__notes__", []).append(note)
 

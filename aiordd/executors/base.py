@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -38,6 +38,10 @@ class Link(ABC):
     @abstractmethod
     def interrupt(self, stream_id: int, ended: asyncio.Future[Any]) -> None:
         """The stream has been told to close. Uses whatever force it takes for `ended` to come soon."""
+
+    def busy_elsewhere(self, stream_ids: Container[int]) -> bool:
+        """Whether the worker is known to be in another stream's call, or still starting."""
+        return False
 
 
 class Listener(Protocol):

@@ -15,7 +15,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import msgpack
@@ -130,7 +130,7 @@ class WorkerProcess(Link, asyncio.Protocol):
             if ended.done() or self._disconnected.is_set():
                 return
             running = self._flags[RUNNING]
-            if running not in (0, stream_id) or not self._flags[READY]:
+            if self.busy_elsewhere([stream_id]):
                 self.interrupt(stream_id, ended)  # Another job's call is in the way, and may finish.
             elif stuck > (_KILL_PLAIN_CODE_AFTER if running else _KILL_ANYTHING_AFTER):
                 self._killed_for = stream_id
@@ -141,6 +141,10 @@ class WorkerProcess(Link, asyncio.Protocol):
                 self.interrupt(stream_id, ended, stuck + _SIGNAL_AFTER)
 
         self._loop.call_later(_SIGNAL_AFTER, look)
+
+    def busy_elsewhere(self, stream_ids: Container[int]) -> bool:
+        running = self._flags[RUNNING]
+        return not self.started or (running != 0 and running not in stream_ids)
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):

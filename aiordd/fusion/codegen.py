@@ -160,7 +160,7 @@ class _Writer:
             return
         self.line(f"x{i} = {result}")
         if kind.startswith("flat_map"):
-            self.loop(f"y{i}", f"x{i} if type(x{i}) is list else iterate(x{i}, {i})")
+            self.loop(f"y{i}", f"x{i} if type(x{i}) in settled else iterate(x{i}, {i})")
             self.record = f"y{i}" if key is None else (key, f"y{i}")
             return
         if kind == "foreach":

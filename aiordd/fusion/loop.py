@@ -90,8 +90,6 @@ class FusedLoop:
                 return
 
     def _iterate(self, result: Any, step: int) -> Iterable[Any]:
-        if type(result) in _SETTLED:
-            return result  # type: ignore[no-any-return]
         guard = self._guards.get(step) or self._guards.setdefault(step, RefillGuard())
         if guard.probes <= 0:
             return result  # type: ignore[no-any-return]

@@ -24,8 +24,10 @@ def first_of(first: Any, second: Any) -> Any:
 
 def inner(groups: Groups) -> Iterable[tuple[Any, Any]]:
     left, right = groups
-    if type(left) is list and type(right) is list:
-        return product(left, right)
+    return product(left, right) if type(left) is type(right) is list else _lazy_product(left, right)
+
+
+def _lazy_product(left: Sequence[Any], right: Sequence[Any]) -> Iterable[tuple[Any, Any]]:
     # `product` would read spilled values into memory.
     return ((a, b) for a in left for b in right)
 

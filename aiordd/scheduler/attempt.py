@@ -40,8 +40,9 @@ if TYPE_CHECKING:
 
 # Frames that a stream may send ahead of its reader, unless making them costs calls.
 _WINDOW = 8
-# How long a stopped run waits for its worker to confirm it. That can be behind another job's long call.
-_CONFIRM_SECONDS = 1.0
+# A stopped run waits a second for its worker to confirm it, but never behind another job's long call.
+_LOOK_SECONDS = 0.025
+_CONFIRM_LOOKS = 40
 _COUNTERS = [field.name for field in dataclasses.fields(Metrics)]
 
 
@@ -100,8 +101,12 @@ class Attempt(TaskContext):
             stream.close()
         await stop(*self._serving)
         await self.complete()
-        if unconfirmed := [stream.ended for stream in self.streams if not stream.ended.done()]:
-            await asyncio.wait(unconfirmed, timeout=_CONFIRM_SECONDS)
+        for _ in range(_CONFIRM_LOOKS):
+            if not (unconfirmed := [stream.ended for stream in self.streams if not stream.ended.done()]):
+                return
+            _, unconfirmed_still = await asyncio.wait(unconfirmed, timeout=_LOOK_SECONDS)
+            if unconfirmed_still and self.connection.link.busy_elsewhere([s.id for s in self.streams]):
+                return
 
     def uncount_skips(self) -> None:
         """The run that replaces this one will meet the same records."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
 from typing import Any, Generic, TypeVar
@@ -9,7 +11,6 @@ from typing import Any, Generic, TypeVar
 from aiordd.core.arguments import any_function
 from aiordd.core.errors import log
 from aiordd.core.lifetimes import Once
-from aiordd.core.node import new_id
 from aiordd.core.task import current_task
 from aiordd.shipping.parcel import unpacking
 
@@ -25,14 +26,14 @@ class Resource(Generic[T]):
 
     @property
     def value(self) -> T:
-        """What the context manager gave, in a function that runs in a worker."""
-        values = _resources().values
-        if self.id not in values:
-            raise RuntimeError("in a step that runs in the service, use `await resource.get()`")
-        return values[self.id]  # type: ignore[no-any-return]
+        """What the context manager gave, inside any function of a job."""
+        resources = _resources()
+        if self.id not in resources.values:
+            resources.enter_plain(self)
+        return resources.values[self.id]  # type: ignore[no-any-return]
 
     async def get(self) -> T:
-        """As `value`, in any async step. In the service, the context enters it once."""
+        """As `value`; a step on the loop needs this for an async context manager."""
         await _resources().enter(self)
         return self.value
 
@@ -63,7 +64,8 @@ def resource(
     [0, 2, 4]
     """
     any_function("factory", factory)
-    return Resource(factory, new_id())
+    # Not a counter: a worker that imports the module makes a resource of its own.
+    return Resource(factory, int.from_bytes(os.urandom(16)))
 
 
 class Resources:
@@ -73,6 +75,7 @@ class Resources:
         self.values: dict[int, Any] = {}
         self._entering: dict[int, Once[None]] = {}
         self._stack = AsyncExitStack()
+        self._threads = threading.RLock()
 
     async def enter(self, resource: Resource[Any]) -> None:
         if resource.id not in self.values:
@@ -82,8 +85,19 @@ class Resources:
         manager = resource.factory()
         if isinstance(manager, AbstractAsyncContextManager):
             self.values[resource.id] = await self._stack.enter_async_context(manager)
-        elif isinstance(manager, AbstractContextManager):
+        else:
+            self._keep(resource, manager)
+
+    def enter_plain(self, resource: Resource[Any]) -> None:
+        with self._threads:
+            if resource.id not in self.values:
+                self._keep(resource, resource.factory())
+
+    def _keep(self, resource: Resource[Any], manager: object) -> None:
+        if isinstance(manager, AbstractContextManager):
             self.values[resource.id] = self._stack.enter_context(manager)
+        elif isinstance(manager, AbstractAsyncContextManager):
+            raise RuntimeError("this resource is async and is not open here yet; use `await resource.get()`")
         else:
             raise TypeError(
                 f"a resource's factory must return a context manager, not {type(manager).__name__}; "

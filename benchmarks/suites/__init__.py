@@ -11,6 +11,7 @@ MODULES = {
     "files": "files",
     "memory": "bounded",
     "watching": "watching",
+    "scheduler": "scheduling",
     "ray": "cluster",
 }
 

@@ -106,7 +106,8 @@ async def test_cancelling_a_waiting_task_spares_another_jobs_long_call(single, t
 
     def long_call(n):
         note(log, "began")
-        time.sleep(0.8)
+        while not (tmp_path / "over").exists():
+            time.sleep(0.01)
         return n
 
     other = asyncio.ensure_future(single.range(1).map(long_call).collect())
@@ -114,6 +115,8 @@ async def test_cancelling_a_waiting_task_spares_another_jobs_long_call(single, t
     with pytest.raises(TimeoutError):
         async with asyncio.timeout(0.05):
             await single.range(1).map(abs).collect()
+    await asyncio.sleep(0.6)  # Past the point at which a stuck worker is killed.
+    (tmp_path / "over").touch()
     assert await other == [0]
     assert notes(log) == ["began"]
     assert await worker_pids(single) == pids
