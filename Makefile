@@ -3,11 +3,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS := fastapi,http,otel,parquet,progress,s3
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PIP_ARGS)
 FILES ?=
 ARGS ?=
 
-.PHONY: demo test test-all lint bench reference
+.PHONY: demo test test-all test-lowest lint bench reference
 
 demo: $(VENV)/.base
 	@$(BIN)/python docs/examples/word_count.py $(FILES)
@@ -18,6 +18,12 @@ test: $(VENV)/.test
 # Also needs Java 17 or later and Chromium on the PATH.
 test-all: test $(VENV)/.peers
 	$(BIN)/pytest -q -m heavy $(ARGS)
+
+# Pins each dependency to its floor in pyproject.toml. Some of those have no wheels past Python 3.12.
+test-lowest:
+	@mkdir -p $(VENV)-lowest
+	grep -oE '[a-z0-9-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > $(VENV)-lowest/floors.txt
+	$(MAKE) test VENV=$(VENV)-lowest PIP_ARGS="--constraint $(VENV)-lowest/floors.txt"
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -133,6 +133,7 @@ def entry(name):
 
 def paragraphs():
     yield "# Reference"
+    yield "<!-- fmt: off -->"
     yield "`make reference` writes this page from the docstrings. In the examples, `ctx` is an open Context."
     yield "The `**options` are those of [steps](async-steps.md#options) or of [files](files.md#paths)."
     yield "\n".join(
