@@ -9,13 +9,13 @@ from aiordd.core.lifetimes import finish
 from aiordd.core.node import Node
 from aiordd.core.skipping import ErrorPolicy, OnError
 from aiordd.formats.binary import BinaryFilesInputFormat, FixedLengthInputFormat, WholeTextInputFormat
-from aiordd.formats.committer import recover
 from aiordd.formats.csv_rows import CsvInputFormat
 from aiordd.formats.input import MAX_RECORD_SIZE, InputFormat
 from aiordd.formats.json_lines import JsonLinesInputFormat
 from aiordd.formats.msgpack_records import MsgpackInputFormat
 from aiordd.formats.parquet_reader import ParquetInputFormat
 from aiordd.formats.pickles import PickleInputFormat
+from aiordd.formats.recovery import recover
 from aiordd.formats.sequence_reader import SequenceInputFormat
 from aiordd.formats.text import TextInputFormat
 from aiordd.nodes.files import FilesNode

@@ -1,32 +1,31 @@
 """Checkpoints: a dataset saved as a pickle file with a manifest, and read back in its place.
 
-A checkpoint that fails keeps its finished partitions staged. They are reused only if the missing
-ones would come out as they would have the first time; a key that moved between partitions would
-otherwise be lost or repeated.
+A checkpoint that fails keeps its finished partitions staged, in a folder named after the fingerprint
+of its work. Only a run with that fingerprint writes there or takes from there, so partitions of
+different work cannot meet, whether the runs follow each other or overlap.
 """
 
 from __future__ import annotations
 
-import zlib
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from aiordd.core.dependency import ShuffleDependency
+from aiordd.actions import fingerprints
 from aiordd.core.errors import log
 from aiordd.core.lifetimes import finish
-from aiordd.core.lineage import dependencies_of, parents_first
 from aiordd.core.node import Node
-from aiordd.core.pacing import Pacer
 from aiordd.core.partitioner import HashPartitioner
-from aiordd.formats.committer import MANIFEST, Committer, part_name, recover
-from aiordd.formats.input import FileSplit
-from aiordd.formats.pickles import PickleOutputFormat
+from aiordd.formats.checkpoints import CheckpointOutputFormat
+from aiordd.formats.committer import MANIFEST, Committer, part_name, unique_name
+from aiordd.formats.recovery import recover
 from aiordd.nodes.checkpointed import CheckpointNode
 from aiordd.nodes.saving import FINISHED, SaveNode
 from aiordd.storage.addresses import Address
-from aiordd.storage.file_errors import FileFormatError, UnfinishedOutputError
+from aiordd.storage.file_errors import FileFormatError, UnfinishedOutputError, changed
 from aiordd.storage.filesystems import File, Location, join
-from aiordd.storage.listing import SUCCESS
+from aiordd.storage.listing import SUCCESS, TEMPORARY
 
 if TYPE_CHECKING:
     from aiordd.scheduler.runner import Runner
@@ -34,56 +33,85 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 VERSION = 1
+_FIELDS = {"partitions", "hashing", "code", "files", "run"}
 
 
 async def checkpoint(runner: Runner, node: Node[T], address: Address, resume: bool) -> Node[T]:
+    code, classes = await fingerprints.of_code(node)
     location = await address.locate()
     await finish(recover(location, only_if_dead=True))
     if (manifest := await _read_manifest(location)) is not None:
         if not resume:
             raise FileExistsError(f"{address} holds a checkpoint; pass resume=True to read it, or remove it")
+        await _refuse_other_work(node, code, address, manifest)
         same_placement = manifest["hashing"] is not None and manifest["hashing"] == _hashing(runner, node)
     else:
-        manifest = await _write(runner, node, address, location, resume)
+        manifest = await _write(runner, node, code, address, location, resume)
         same_placement = True
     files = await _part_files(location, manifest["partitions"])
-    return CheckpointNode(address, files, node.partitioner if same_placement else None)
+    if await _read_manifest(location) != manifest:
+        raise changed(location.path)
+    return CheckpointNode(address, files, node.partitioner if same_placement else None, classes)
 
 
-async def _write(runner: Runner, node: Node[Any], address: Address, location: Location, resume: bool) -> Any:
+async def _refuse_other_work(node: Node[Any], code: str, address: Address, manifest: Any) -> None:
+    other = "other steps or code" if code != manifest["code"] else None
+    with suppress(FileNotFoundError):  # A checkpoint may outlive its input.
+        if not other and await fingerprints.of_files(node) != manifest["files"]:
+            other = "other input files"
+    if other:
+        raise FileExistsError(
+            f"{address} holds a checkpoint of {other}. Remove it or choose another path; "
+            "or read it as it is with ctx.pickle_file."
+        )
+
+
+async def _write(
+    runner: Runner, node: Node[Any], code: str, address: Address, location: Location, resume: bool
+) -> Any:
     import json
 
+    work = await fingerprints.of_partitions(runner, node)
     count = len(await runner.partitions(node))
     manifest = {
         "version": VERSION,
         "partitions": count,
         "hashing": _hashing(runner, node),
-        "lineage": await _fingerprint(runner, node),
+        "code": code,
+        "files": await fingerprints.of_files(node),
+        "run": unique_name(),
     }
-    committer = Committer(location, "checkpoint", remedy="choose another path for the checkpoint")
+    job = await _job_to_resume(location, work) if resume else None
+    committer = Committer(
+        location,
+        job or f"checkpoint-{work}-{time.time_ns():020}-{unique_name()}",
+        remedy="choose another path for the checkpoint",
+    )
     system, staging = committer.staging
-    await finish(committer.begin())
-    staged: dict[str, str] = {}
-    earlier = await _read_manifest(committer.staging, whole=False)
-    if resume and earlier == manifest and manifest["lineage"] is not None:
+    async with committer.staged(keep=work is not None):
         names = (entry.base for entry in await system.children(staging))
         staged = {name.partition(".")[0]: name for name in names if name.endswith(FINISHED)}
-    else:
-        if resume and earlier is not None:
-            log.warning(
-                "the checkpoint in %s starts again: its input or steps differ, or it follows a shuffle that "
-                "may place records differently now. Context(seed=) fixes where keys go.",
-                address,
-            )
-        await system.remove(staging)
-        await system.make_folder(staging)
-    await system.remove(join(staging, MANIFEST))
-    await finish(system.create(join(staging, MANIFEST), json.dumps(manifest, indent=2).encode()))
-    if missing := [index for index in range(count) if part_name(index) not in staged]:
-        saving = SaveNode(node, address, committer.staging, PickleOutputFormat(), marks_finished=True)
-        staged.update(file for files in await runner.run(saving, missing) for file in files)
-    await finish(committer.commit({**staged, MANIFEST: MANIFEST}))
+        if missing := [index for index in range(count) if part_name(index) not in staged]:
+            saving = SaveNode(node, address, committer.staging, CheckpointOutputFormat(), marks_finished=True)
+            staged.update(file for files in await runner.run(saving, missing) for file in files)
+        staged[MANIFEST] = f"{MANIFEST}.{manifest['run']}"
+        await finish(system.create(join(staging, staged[MANIFEST]), json.dumps(manifest, indent=2).encode()))
+        await finish(committer.commit(staged))
     return manifest
+
+
+async def _job_to_resume(location: Location, work: str | None) -> str | None:
+    """The latest, since a run without `resume` means that earlier ones are not wanted."""
+    jobs = [entry.base for entry in await location.system.children(join(location.name, TEMPORARY))]
+    same = [job for job in jobs if work and job.startswith(f"checkpoint-{work}-")]
+    if jobs and not same:
+        log.warning(
+            "the checkpoint in %s starts again: its input, its code or a value that the code uses differs, "
+            "or it follows a shuffle that may place records differently now. Context(seed=) fixes where "
+            "keys go.",
+            location.path,
+        )
+    return max(same, default=None)
 
 
 def _hashing(runner: Runner, node: Node[Any]) -> str | None:
@@ -94,37 +122,7 @@ def _hashing(runner: Runner, node: Node[Any]) -> str | None:
     return None
 
 
-async def _fingerprint(runner: Runner, root: Node[Any]) -> str | None:
-    """Sums up the steps and the input files. None if another run may divide the records differently."""
-    checksum, pacer = 0, Pacer()
-    uncertain: set[int] = set()
-    for node in parents_first(root):
-        facts: list[object] = [type(node).__qualname__, node.ledger.origin.name]
-        for link in dependencies_of(node):
-            if isinstance(link, ShuffleDependency):
-                if link.parent.ledger.id in uncertain:
-                    return None
-                facts += [
-                    runner.hash_identity,
-                    link.partitioner.num_partitions,
-                    getattr(link.partitioner, "bounds", 0),
-                ]
-            elif link.parent.ledger.id in uncertain:
-                uncertain.add(node.ledger.id)
-        if node.indeterminate:
-            uncertain.add(node.ledger.id)
-        checksum = zlib.crc32(ascii(facts).encode(), checksum)
-        for partition in node.ledger.partitions or () if not dependencies_of(node) else ():
-            splits = [split for split in getattr(partition, "splits", ()) if isinstance(split, FileSplit)]
-            for split in splits:
-                facts = [partition.index, split.path, split.start, split.length, split.file.version]
-                checksum = zlib.crc32(ascii(facts).encode(), checksum)
-                await pacer.pause()
-        await pacer.pause()
-    return f"{checksum:08x}"
-
-
-async def _read_manifest(location: Location, whole: bool = True) -> Any:
+async def _read_manifest(location: Location) -> Any:
     import json
 
     system, folder = location
@@ -135,11 +133,9 @@ async def _read_manifest(location: Location, whole: bool = True) -> Any:
         manifest = json.loads(await file.read())
         if manifest["version"] != VERSION:
             raise ValueError(f"it has version {manifest['version']}, and this aiordd reads version {VERSION}")
-        if not isinstance(manifest["partitions"], int) or "hashing" not in manifest:
+        if not isinstance(manifest["partitions"], int) or not manifest.keys() >= _FIELDS:
             raise ValueError("it lacks a field")
     except (ValueError, KeyError, TypeError) as error:
-        if not whole:
-            return None
         raise FileFormatError(f"{file.path} cannot be read as a checkpoint's manifest: {error}") from None
     return manifest
 

@@ -8,6 +8,7 @@ from aiordd.core.lifetimes import finish
 from aiordd.core.node import Node
 from aiordd.formats.committer import Committer, unique_name
 from aiordd.formats.output import OutputFormat
+from aiordd.formats.recovery import recover
 from aiordd.nodes.saving import SaveNode
 from aiordd.storage.addresses import Address
 from aiordd.storage.compression import codec_named, codec_of
@@ -35,11 +36,9 @@ async def save(
         codec = codec_of(str(address)) if compression is None else codec_named(compression)
     # Inputs are listed before the staging folder appears, since it may be among them.
     await runner.partitions(node)
-    committer = Committer(await address.locate(), unique_name(), overwrite)
-    try:
-        await finish(committer.begin())
+    location = await address.locate()
+    await finish(recover(location, only_if_dead=True))
+    committer = Committer(location, unique_name(), overwrite)
+    async with committer.staged():
         written = await runner.run(SaveNode(node, address, committer.staging, output_format, codec))
         await finish(committer.commit(dict(file for files in written for file in files)))
-    except BaseException:
-        await finish(committer.abort())
-        raise

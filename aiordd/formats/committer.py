@@ -6,19 +6,22 @@ Attempts write to `_temporary/<job>/new/`, each under its own name. The commit t
 3. moves the new files into place, `_SUCCESS` last;
 4. removes `_temporary`, and then `_COMMITTING`.
 Nothing is deleted before step 4. So an error is undone by moving files back, and after a crash
-`recover` can finish the steps from the list.
+`recover` can finish the steps from the list. Of jobs that overlap, the first to commit wins: step 4
+takes the others' files, and they fail.
 """
 
 import os
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from aiordd.core.errors import log
+from aiordd.core.lifetimes import finish
 from aiordd.storage.file_errors import UnfinishedOutputError
-from aiordd.storage.filesystems import Location, for_each, join
+from aiordd.storage.filesystems import Location, join
 from aiordd.storage.listing import COMMITTING, SUCCESS, TEMPORARY
+from aiordd.storage.requests import for_each
 
 MANIFEST = "_checkpoint.json"
 
@@ -58,15 +61,29 @@ class Committer:
         self._may_abort = False
         self.staging = Location(self._system, join(self._temporary, job, "new"))
 
-    async def begin(self) -> None:
+    @asynccontextmanager
+    async def staged(self, *, keep: bool = False) -> AsyncIterator[None]:
+        """Surrounds the writing and the commit. After a failure the staged files go, unless `keep`."""
+        begun = False
+        try:
+            await finish(self._begin())
+            begun = True
+            yield
+        except BaseException as error:
+            if await finish(self._give_up(keep)) and begun and isinstance(error, FileNotFoundError):
+                raise _overtaken(self._path) from error
+            raise
+
+    async def _begin(self) -> None:
         """Refuses a destination that the commit would refuse, before any work is done."""
         entry = await self._system.entry(self._folder)
         if entry is not None and not entry.is_folder:
             raise FileExistsError(f"{self._path} is a file; output goes to a folder, so choose another path")
-        await recover(Location(self._system, self._folder), only_if_dead=True)
         await self._replaceable_output()
         self._made_folder, self._may_abort = entry is None, True
         await self._system.make_folder(self.staging.name)
+        with suppress(FileExistsError):  # A resumed job has one.
+            await self._system.create(join(self.staging.name, SUCCESS), b"")
 
     async def _replaceable_output(self) -> list[str]:
         entries = [e for e in await self._system.children(self._folder) if e.base not in _NOT_CONTENT]
@@ -84,19 +101,20 @@ class Committer:
         """Publishes staged files, given as {final name: staged name}. Do not cancel it."""
         import json
 
-        plan = {"job": self._job, "host": os.uname().nodename, "pid": os.getpid(), "files": dict(files)}
-        await self._system.remove(join(self.staging.name, SUCCESS))
-        await self._system.create(join(self.staging.name, SUCCESS), b"")
+        plan = {"job": self._job, **this_process(), "files": dict(files)}
         try:
             await self._system.create(self._marker, json.dumps(plan).encode())
         except FileExistsError:
-            raise _busy(self._path) from None
+            raise busy(self._path) from None
         self._may_abort = False
         started: list[_Moves] = []
         try:
-            for moves in await self._setting_aside(await self._replaceable_output()) + self._publishing(
-                files
-            ):
+            old = await self._replaceable_output()
+            # Before any old output is touched, which a crash would leave with nothing to replace it.
+            staged = {entry.base for entry in await self._system.children(self.staging.name)}
+            if not staged.issuperset([SUCCESS, *files.values()]):
+                raise _overtaken(self._path)
+            for moves in await self._setting_aside(old) + self._publishing(files):
                 started.append(moves)
                 await self._move(moves)
         except Exception:
@@ -160,49 +178,34 @@ class Committer:
             log.warning("the output in %s is whole, but %s remains: %s", self._path, TEMPORARY, error)
         await self._system.remove(self._marker)
 
-    async def abort(self) -> None:
-        """Removes this job's files. A failure is logged, so that it cannot hide the job's own."""
+    async def _give_up(self, keep: bool) -> bool:
+        """Says whether the job was overtaken. A failure is logged, so that it cannot hide the job's own."""
         if not self._may_abort:
-            return
+            return False
+        overtaken = False
         try:
-            await self._system.remove(join(self._temporary, self._job))
-            await self._system.remove_if_empty(self._temporary)
-            if self._made_folder:
-                await self._system.remove_if_empty(self._folder)
+            overtaken = await self._system.entry(join(self.staging.name, SUCCESS)) is None
+            if overtaken or not keep:
+                await self._system.remove(join(self._temporary, self._job))
+                await self._system.remove_if_empty(self._temporary)
+                if self._made_folder:
+                    await self._system.remove_if_empty(self._folder)
         except OSError as error:
             log.warning("temporary files remain in %s: %s", self._path, error)
+        return overtaken
 
 
-async def recover(location: Location, *, only_if_dead: bool = False) -> bool:
-    """Finishes an interrupted commit, and says whether there was one."""
-    import json
-
-    system, marker = location.system, join(location.name, COMMITTING)
-    if (entry := await system.entry(marker)) is None:
-        return False
-    (file,) = await system.describe([entry])
-    plan = None
-    with suppress(ValueError):
-        plan = json.loads(await file.read())
-    if only_if_dead and not (plan and _has_died(plan)):
-        raise _busy(location.path)
-    if plan is None:  # It died while writing the list, before moving anything.
-        await system.remove(marker)
-        return True
-    files = plan["files"]
-    if not all(re.fullmatch(r"\w[^/]*", name) for name in (plan["job"], *files, *files.values())):
-        raise UnfinishedOutputError(f"{system.path_of(marker)} names files outside its folder")
-    await Committer(location, plan["job"], overwrite=True).resume_commit(files)
-    return True
+def this_process() -> dict[str, Any]:
+    return {"host": os.uname().nodename, "pid": os.getpid()}
 
 
-def _has_died(plan: Mapping[str, Any]) -> bool:
-    import psutil
-
-    return plan["host"] == os.uname().nodename and not psutil.pid_exists(plan["pid"])
-
-
-def _busy(path: str) -> UnfinishedOutputError:
+def busy(path: str) -> UnfinishedOutputError:
     return UnfinishedOutputError(
         f"another save is committing to {path}. If it has died, `await ctx.recover_output(path)` finishes it."
+    )
+
+
+def _overtaken(path: str) -> FileExistsError:
+    return FileExistsError(
+        f"another save to {path} finished first, or {TEMPORARY} was removed, so this one saved nothing"
     )

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from aiordd.formats.writables import INT
-from aiordd.storage.compression import HADOOP_CODECS, Codec, Decompressor, codec_named, optional_module
+from aiordd.storage.compression import HADOOP_CODECS, Codec, Decompressor, codec_named
+from aiordd.storage.optional import optional_module
 
 
 def expander(java_class: str) -> Callable[[bytes, int], Iterator[bytes]]:

@@ -8,7 +8,8 @@ from aiordd.core.batches import Batches, batched, unbatched
 from aiordd.core.pacing import Pacer
 from aiordd.core.task import TaskContext
 from aiordd.storage.compression import codec_of, decompressed
-from aiordd.storage.filesystems import BUFFER_SIZE, Blocks, File, HostedRange, for_each
+from aiordd.storage.filesystems import BUFFER_SIZE, Blocks, File, HostedRange
+from aiordd.storage.requests import for_each
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -87,10 +88,15 @@ class FileInputFormat(InputFormat[T_co]):
         ranges = await for_each(lambda file: file.system.hosted_ranges(file), hosted) if hosted else []
         ranges_by_path = {file.path: found for file, found in zip(hosted, ranges, strict=True)}
         for file in files:
+            hosts = ranges_by_path.get(file.path, ())
             size = max(self.min_split_size, min(goal, file.block_size))
-            for start, length in _cut(file.size, size) if self.is_splittable(file) else [(0, file.size)]:
-                hosts = _main_hosts(ranges_by_path.get(file.path, ()), start, start + length)
-                splits.append(FileSplit(file, start, length, hosts))
+            if file.size <= size or not self.is_splittable(file):
+                splits.append(FileSplit(file, 0, file.size, _main_hosts(hosts, 0, file.size)))
+            else:
+                for start, length in _cut(file.size, size):
+                    splits.append(FileSplit(file, start, length, _main_hosts(hosts, start, start + length)))
+                    await pacer.pause()
+            if pacer.due:
                 await pacer.pause()
         return splits
 

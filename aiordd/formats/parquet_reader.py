@@ -10,9 +10,10 @@ from aiordd.core.batches import Batches
 from aiordd.core.task import TaskContext
 from aiordd.formats.dicts import as_dicts
 from aiordd.formats.input import FileInputFormat, FileSplit
-from aiordd.storage.compression import optional_module
 from aiordd.storage.file_errors import malformed
-from aiordd.storage.filesystems import KB, MB, File, for_each
+from aiordd.storage.filesystems import KB, MB, File
+from aiordd.storage.optional import optional_module
+from aiordd.storage.requests import for_each
 
 _MAGIC = b"PAR1"
 _TAIL = 64 * KB  # What pyarrow reads first, hoping to find the footer in it.

@@ -3,8 +3,9 @@
 import asyncio
 import io
 from collections.abc import AsyncIterator, Iterator, Sequence
-from datetime import datetime
+from datetime import datetime, time
 from itertools import chain, repeat
+from numbers import Real
 from typing import Any
 
 from aiordd.core.lifetimes import finish
@@ -105,7 +106,7 @@ class ParquetOutputFormat(OutputFormat[Any]):
 
 
 def _would_alter(types: Any, values: Sequence[Any], target: Any) -> bool:
-    """pyarrow cuts 1.5 to fit an integer and a datetime to fit a date, and drops unknown fields."""
+    """pyarrow cuts 1.5 to fit an integer, takes 5 for a date, and drops unknown fields."""
     kinds = set(map(type, values))
     if types.is_struct(target):
         dicts = [value for value in values if isinstance(value, dict)]
@@ -115,9 +116,15 @@ def _would_alter(types: Any, values: Sequence[Any], target: Any) -> bool:
         )
     if types.is_list(target) or types.is_large_list(target):
         members = list(chain.from_iterable(value for value in values if value is not None))
-        return str in kinds or _would_alter(types, members, target.value_type)
+        return not kinds.isdisjoint({str, bytes, set, frozenset, dict}) or _would_alter(
+            types, members, target.value_type
+        )
     if types.is_integer(target):
         return not kinds <= {int, type(None)} and any(value is not None and value % 1 for value in values)
+    if types.is_temporal(target) and any(issubclass(kind, Real) for kind in kinds):
+        return True
+    if types.is_time(target):
+        return any(isinstance(value, time) and value.tzinfo is not None for value in values)
     if types.is_timestamp(target):
         return any(isinstance(v, datetime) and (v.tzinfo is None) != (target.tz is None) for v in values)
     unfit = (

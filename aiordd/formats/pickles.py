@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import aclosing
 from typing import Any
 
+import cloudpickle
+
 from aiordd.core.arguments import whole_number
 from aiordd.core.batches import Batches
 from aiordd.core.task import TaskContext
@@ -38,6 +40,9 @@ def _elements(array: object) -> Iterator[bytes]:
 
 
 class PickleInputFormat(SequenceInputFormat):
+    def loads(self, data: bytes) -> Any:
+        return pickle.loads(data)
+
     async def read_batches(self, split: FileSplit, task: TaskContext) -> Batches[Any]:
         async with aclosing(super().read_batches(split, task)) as batches:
             async for pairs in batches:
@@ -49,7 +54,7 @@ class PickleInputFormat(SequenceInputFormat):
                 with task.user_code:
                     for data in pickles:
                         try:
-                            records += pickle.loads(data)
+                            records += self.loads(data)
                         except (pickle.UnpicklingError, EOFError, UnicodeDecodeError) as error:
                             raise malformed(
                                 split.path, split.start, f"a later pickle is damaged: {error}"
@@ -70,19 +75,20 @@ class PickleOutputFormat(SequenceOutputFormat):
             yield [
                 (None, b"".join((_ARRAYS, INT.pack(1), _FIRST, INT.pack(len(data)), data)))
                 for start in range(0, len(batch), self._batch_size)
-                for data in _pickled(list(batch[start : start + self._batch_size]))
+                for data in self._pickled(list(batch[start : start + self._batch_size]))
             ]
 
+    def dumps_by_value(self, records: list[Any]) -> bytes:
+        """For records with what cannot be imported: classes of `__main__`, and lambdas."""
+        return bytes(cloudpickle.dumps(records, 5))
 
-def _pickled(records: list[Any]) -> list[bytes]:
-    try:
-        data = pickle.dumps(records, 5)
-    except (pickle.PicklingError, AttributeError, TypeError):  # Classes of `__main__`, and lambdas.
-        import cloudpickle
-
-        data = cloudpickle.dumps(records, 5)
-    if len(data) <= 16 * MB or len(records) == 1:
-        return [data]
-    # A reader holds one pickle at a time, and refuses one past its max_record_size.
-    middle = len(records) // 2
-    return _pickled(records[:middle]) + _pickled(records[middle:])
+    def _pickled(self, records: list[Any]) -> list[bytes]:
+        try:
+            data = pickle.dumps(records, 5)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            data = self.dumps_by_value(records)
+        if len(data) <= 16 * MB or len(records) == 1:
+            return [data]
+        # A reader holds one pickle at a time, and refuses one past its max_record_size.
+        middle = len(records) // 2
+        return self._pickled(records[:middle]) + self._pickled(records[middle:])

@@ -1,9 +1,7 @@
 """A dataset read from files through an InputFormat: the job of Spark's HadoopRDD."""
 
 from collections import Counter
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
-from dataclasses import dataclass
+from collections.abc import Sequence
 from itertools import repeat
 from typing import Any, TypeVar
 
@@ -12,27 +10,17 @@ from aiordd.core.errors import log
 from aiordd.core.lifetimes import close_quietly
 from aiordd.core.lineage import partitions_of
 from aiordd.core.node import Node, Partition
-from aiordd.core.pacing import Pacer
 from aiordd.core.task import InputFile, TaskContext
 from aiordd.formats.input import FileSplit, InputFormat
+from aiordd.nodes.file_partitions import FilePartition, default_count, partitions_for
 from aiordd.storage.addresses import Address
-from aiordd.storage.filesystems import BLOCK_SIZE, KB, File, for_each
+from aiordd.storage.filesystems import KB, File
 from aiordd.storage.listing import list_files
+from aiordd.storage.requests import for_each
 
 T = TypeVar("T")
 
-# Less input than this does not pay for another task.
-_WORTH_A_TASK = 128 * KB
-# Up to this many splits, each is a partition, as in Spark.
-_FEW_SPLITS = 64
-# What opening a file costs, as a number of bytes read.
-_OPENING = 16 * KB
 _SMALL_FILE, _FETCHED_TOGETHER = 128 * KB, 64
-
-
-@dataclass(frozen=True)
-class FilePartition(Partition):
-    splits: Sequence[Any]
 
 
 class SplitsNode(Node[T]):
@@ -59,10 +47,10 @@ class SplitsNode(Node[T]):
         return [host for host, _ in hosts.most_common(3)]
 
     async def compute_batches(self, split: FilePartition, task: TaskContext) -> Batches[T]:
-        async with aclosing(_with_small_files_fetched(split.splits)) as pieces:
-            async for piece in pieces:
+        for start in range(0, len(split.splits), _FETCHED_TOGETHER):
+            for piece in await _with_small_files_fetched(split.splits[start : start + _FETCHED_TOGETHER]):
                 if isinstance(piece, FileSplit):
-                    task.input_file = InputFile(piece.path, piece.start, piece.length)
+                    task.input_file = InputFile(piece.file.path, piece.start, piece.length)
                 batches = self.input_format.read_batches(piece, task)
                 try:
                     async for batch in batches:
@@ -97,18 +85,13 @@ class FilesNode(SplitsNode[T]):
 
     async def get_partitions(self) -> Sequence[Partition]:
         files = [file for found in await for_each(self._list, self._addresses) for file in found]
-        wanted = self._min_partitions or _default_partitions(sum(f.size for f in files), self._parallelism)
+        wanted = self._min_partitions or default_count(sum(f.size for f in files), self._parallelism)
         splits = await self.input_format.get_splits(files, wanted)
         if self.with_path and not all(hasattr(split, "path") for split in splits):
             raise TypeError("with_path=True needs splits that have a path, as FileSplits do")
         if self._drops_empty:
             splits = [s for s in splits if not isinstance(s, FileSplit) or s.length or not s.file.seekable]
-        few = max(wanted, 4 * self._parallelism)
-        if len(splits) > max(few, _FEW_SPLITS) and all(isinstance(split, FileSplit) for split in splits):
-            groups = await _packed(splits, few)
-        else:
-            groups = [[split] for split in splits]
-        return [FilePartition(index, group) for index, group in enumerate(groups)]
+        return await partitions_for(splits, wanted, self._parallelism)
 
     async def _list(self, address: Address) -> list[File]:
         files = await list_files(await address.locate(), recursive=self._recursive)
@@ -122,46 +105,14 @@ class FilesNode(SplitsNode[T]):
         return files or []
 
 
-def _default_partitions(size: int, parallelism: int) -> int:
-    # Whole rounds, so that no worker is left alone with a last split.
-    rounds = -(-size // (parallelism * BLOCK_SIZE))
-    return max(1, min(rounds * parallelism, size // _WORTH_A_TASK))
-
-
-async def _packed(splits: Sequence[FileSplit], count: int) -> list[list[FileSplit]]:
-    """Groups neighbouring small files, keeping the order. The splits of a larger file stay apart."""
-    capacity = min(BLOCK_SIZE, sum(split.length + _OPENING for split in splits) // count)
-    groups: list[list[FileSplit]] = []
-    room, pacer = 0, Pacer()
-    for split in splits:
-        cost = split.length + _OPENING if split.is_whole_file else capacity
-        if cost > room:
-            groups.append([])
-            room = capacity
-        groups[-1].append(split)
-        room -= cost
-        await pacer.pause()
-    return groups
-
-
-async def _with_small_files_fetched(splits: Sequence[Any]) -> AsyncGenerator[Any, None]:
-    """Fetches a packed partition's small files many at a time, since waiting for each would dominate."""
-    for start in range(0, len(splits), _FETCHED_TOGETHER):
-        group = list(splits[start : start + _FETCHED_TOGETHER])
-        if len(group) > 1:
-            system = group[0].file.system
-            small = [
-                i for i, s in enumerate(group) if s.file.system is system and 0 < s.file.size <= _SMALL_FILE
-            ]
-            contents = await system.read_whole([group[i].file for i in small])
-            for i, content in zip(small, contents, strict=True):
-                group[i] = _copy(group[i], file=_copy(group[i].file, content=content))
-        for split in group:
-            yield split
-
-
-def _copy(original: T, **changes: Any) -> T:
-    """`dataclasses.replace` would cost as much as reading a small file."""
-    copy = object.__new__(type(original))
-    vars(copy).update(vars(original), **changes)
-    return copy
+async def _with_small_files_fetched(splits: Sequence[Any]) -> Sequence[Any]:
+    """Fetches a packed partition's small files together, since waiting for each would dominate."""
+    if len(splits) == 1:
+        return splits
+    system, fetched = splits[0].file.system, list(splits)
+    small = [i for i, s in enumerate(splits) if s.file.system is system and 0 < s.file.size <= _SMALL_FILE]
+    for i, content in zip(small, await system.read_whole([splits[i].file for i in small]), strict=True):
+        # `dataclasses.replace` would cost as much as reading the file.
+        fetched[i] = object.__new__(type(splits[i]))
+        vars(fetched[i]).update(vars(splits[i]), file=splits[i].file.holding(content))
+    return fetched

@@ -176,7 +176,7 @@ class Sinks(Results[T_co]):
     ) -> RDD[T_co]:
         """Saves the records, and returns an RDD that reads them from `path`, with no lineage.
 
-        With `resume`, a whole checkpoint at `path` is read as it is, and a partial one is completed.
+        With `resume`, a whole checkpoint of the same steps and files is read, and a partial one completed.
 
         >>> squares = await ctx.range(4).map(lambda n: n * n).checkpoint("squares")
         >>> await squares.collect()

@@ -1,6 +1,7 @@
 """From a path as the user wrote it to a file system and a name in it."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -27,6 +28,11 @@ class Address:
             raise TypeError("storage_options must be a dict")
         text = text.removeprefix("file://")
         self.is_local = "://" not in text
+        if self.is_local and re.match(r"[a-z][a-z0-9+]+:/", text):
+            raise ValueError(
+                f"{redact(text.replace(':/', '://', 1))} was given with one slash, which is what Path() does "
+                'to a URL. Give a URL as a string; for a local folder of that name, start with "./".'
+            )
         # Now, since the working directory may change, and a worker has its own.
         self._url = os.path.join(os.getcwd(), os.path.expanduser(text)) if self.is_local else text
         if self.is_local and ".." not in self._url.split("/"):  # After a symbolic link, `..` is not lexical.

@@ -13,15 +13,9 @@ from typing import Any, NamedTuple
 
 from aiordd.storage.file_errors import malformed
 from aiordd.storage.filesystems import BUFFER_SIZE, KB, Blocks
+from aiordd.storage.optional import optional_module
 
 _GZIP = 16 + zlib.MAX_WBITS
-
-
-def optional_module(name: str, purpose: str, package: str | None = None) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise ImportError(f"{purpose} needs: pip install {package or name.partition('.')[0]}") from error
 
 
 class _Lz4Compressor:

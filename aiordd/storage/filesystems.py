@@ -9,15 +9,12 @@ from __future__ import annotations
 import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 from aiordd.core.lifetimes import stop
-
-T = TypeVar("T")
-U = TypeVar("U")
+from aiordd.storage.requests import for_each
 
 Blocks: TypeAlias = AsyncGenerator[bytes, None]
 
@@ -26,11 +23,9 @@ KB, MB = 1 << 10, 1 << 20
 BUFFER_SIZE = 64 * KB
 # Hadoop's block size for file systems that have none of their own.
 BLOCK_SIZE = 32 * MB
-_REQUESTS_AT_ONCE = 16
 
 
-@dataclass(frozen=True)
-class File:
+class File(NamedTuple):
     """A file as it was when listed. `path` is its absolute path or URL, without credentials.
 
     A file that is not `seekable` can only be streamed from its start, and its `size` is 0 if unknown.
@@ -38,13 +33,19 @@ class File:
 
     path: str
     size: int
-    system: FileSystem = field(repr=False, compare=False)
-    name: str = field(repr=False)
-    version: Any = field(default=None, repr=False)
+    system: FileSystem
+    name: str
+    version: Any = None
     seekable: bool = True
     block_size: int = BLOCK_SIZE
     # The whole file, where it was fetched ahead.
-    content: bytes | None = field(default=None, repr=False, compare=False)
+    content: bytes | None = None
+
+    def __repr__(self) -> str:
+        return f"File({self.path!r}, size={self.size})"  # `name` may hold credentials.
+
+    def holding(self, content: bytes) -> File:
+        return File._make((*self[:-1], content))
 
     async def read(self, start: int = 0, end: int | None = None) -> bytes:
         """The stored bytes from `start` up to `end`, which stops at the listed size."""
@@ -93,6 +94,8 @@ class FileSystem(ABC):
     """Travels to workers inside splits. Names are the file system's own, with `/` between folders."""
 
     knows_hosts = False
+    # Whether `children` learns each file's version, so that `describe` has nothing to ask.
+    lists_versions = True
     # The largest request, and how many are made before their data is needed.
     request_size = 8 * MB
     read_ahead = 2
@@ -176,22 +179,3 @@ class Location(NamedTuple):
 
 def join(folder: str, *names: str) -> str:
     return "/".join([folder.rstrip("/"), *names] if folder else names)
-
-
-async def for_each(function: Callable[[T], Coroutine[Any, Any, U]], items: Iterable[T]) -> list[U]:
-    """Calls `function` on several items at once. After a failure, calls under way end and no more start."""
-    remaining = enumerate(items)
-    results: dict[int, U] = {}
-    failures: list[Exception] = []
-
-    async def work() -> None:
-        try:
-            while not failures and (numbered := next(remaining, None)):
-                results[numbered[0]] = await function(numbered[1])
-        except Exception as error:
-            failures.append(error)
-
-    await asyncio.gather(*(work() for _ in range(_REQUESTS_AT_ONCE)))
-    if failures:
-        raise failures[0]
-    return [results[index] for index in range(len(results))]

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from fnmatch import fnmatchcase
+from fnmatch import translate
 
 from aiordd.core.pacing import Pacer
-from aiordd.storage.file_errors import UnfinishedOutputError
-from aiordd.storage.filesystems import Entry, File, Location, for_each, join
+from aiordd.storage.file_errors import UnfinishedOutputError, changed
+from aiordd.storage.filesystems import Entry, File, Location, join
+from aiordd.storage.requests import for_each
 
 SUCCESS, TEMPORARY, COMMITTING = "_SUCCESS", "_temporary", "_COMMITTING"
 
@@ -33,6 +34,7 @@ class _Listing:
         self._system, self._name = location
         self._recursive = recursive
         self._pacer = Pacer()
+        self._stamps: dict[str, object] = {}
 
     async def files(self) -> list[File] | None:
         exact = await self._system.entry(self._name)
@@ -49,7 +51,20 @@ class _Listing:
                     f"{self._system.path_of(folders[0])} is a folder inside the folder being read. "
                     "Pass recursive=True to read it too, or a pattern that leaves it out."
                 )
-        return await self._system.describe([found[name] for name in sorted(found)])
+        files = await self._system.describe([found[name] for name in sorted(found)])
+        # A commit between listing the names and the versions would give some of each output.
+        committed = [folder for folder, stamp in self._stamps.items() if stamp is not None]
+        for folder, stamp in zip(committed, await for_each(self._stamp, committed), strict=True):
+            if stamp != self._stamps[folder]:
+                raise changed(self._system.path_of(folder))
+        return files
+
+    async def _stamp(self, folder: str) -> object:
+        """Differs after each commit to `folder`."""
+        entry = await self._system.entry(join(folder, SUCCESS))
+        if entry is None or entry.is_folder:
+            return None
+        return (await self._system.describe([entry]))[0].version
 
     async def _gather(self, entries: Sequence[Entry], files: dict[str, Entry]) -> list[str]:
         """Adds the files among `entries` to `files`, and returns the folders."""
@@ -59,7 +74,8 @@ class _Listing:
                 folders[entry.name] = None
             else:
                 files[entry.name] = entry
-            await self._pacer.pause()
+            if self._pacer.due:
+                await self._pacer.pause()
         return list(folders)
 
     async def _expand_pattern(self) -> list[Entry]:
@@ -93,18 +109,19 @@ class _Listing:
 
     async def _inside(self, folders: Sequence[str], pattern: str = "*", whole: bool = True) -> list[Entry]:
         """The children that match. With `whole`, they are about to be read, so must be finished output."""
-        matches = []
+        if whole and not self._system.lists_versions:
+            self._stamps.update(zip(folders, await for_each(self._stamp, folders), strict=True))
+        matches, fits = [], re.compile(translate(pattern)).match
         for folder, children in zip(folders, await for_each(self._system.children, folders), strict=True):
             hidden = set()
             for child in children:
                 name = child.base
                 if name.startswith(_HIDDEN):
                     hidden.add(name)
-                if (name not in hidden or pattern.startswith(_HIDDEN)) and (
-                    name == pattern or fnmatchcase(name, pattern)
-                ):
+                if (name not in hidden or pattern.startswith(_HIDDEN)) and (name == pattern or fits(name)):
                     matches.append(child)
-                await self._pacer.pause()
+                if self._pacer.due:
+                    await self._pacer.pause()
             if whole and SUCCESS not in hidden and hidden & {TEMPORARY, COMMITTING}:
                 raise _unfinished(self._system.path_of(folder), COMMITTING in hidden)
         return matches

@@ -4,23 +4,21 @@ import asyncio
 import os
 import stat
 import zlib
-from collections.abc import AsyncIterable, Callable, Sequence
+from collections.abc import AsyncIterable, Sequence
 from contextlib import AsyncExitStack, suppress
-from typing import Any, TypeVar
 
 from aiordd.core.lifetimes import finish
 from aiordd.storage.file_errors import changed
 from aiordd.storage.filesystems import KB, MB, Entry, File, FileSystem
 
-T = TypeVar("T")
-
-_SAMPLE = 2 * KB
+_SAMPLE, _ONE_READ = 2 * KB, 16 * KB
 # Opening a pipe would otherwise wait for a writer.
 _READING = os.O_RDONLY | os.O_NONBLOCK
 _FILES_PER_CALL = 256
 
 
 class LocalFileSystem(FileSystem):
+    lists_versions = False
     request_size = MB
     read_ahead = 0  # The kernel does it.
 
@@ -56,10 +54,10 @@ class LocalFileSystem(FileSystem):
         return File(entry.name, status.st_size, self, entry.name, version)
 
     async def read(self, file: File, start: int, end: int) -> bytes:
-        return await _off_loop(_read, file, start, end)
+        return await asyncio.to_thread(_read, file, start, end)
 
     async def read_whole(self, files: Sequence[File]) -> list[bytes]:
-        return await _off_loop(lambda: [_read(file, 0, file.size) for file in files])
+        return await asyncio.to_thread(lambda: [_read(file, 0, file.size) for file in files])
 
     async def write(self, name: str, blocks: AsyncIterable[bytes]) -> None:
         import aiofiles
@@ -74,7 +72,7 @@ class LocalFileSystem(FileSystem):
                 await handle.write(block)
             await handle.flush()
             # The commit deletes the old output, so the new must be on the disk by then.
-            await _off_loop(os.fsync, handle.fileno())
+            await asyncio.to_thread(os.fsync, handle.fileno())
         finally:
             await finish(stack.aclose())
 
@@ -85,21 +83,14 @@ class LocalFileSystem(FileSystem):
         await asyncio.to_thread(os.makedirs, name, exist_ok=True)
 
     async def move(self, source: str, target: str) -> None:
-        await _off_loop(os.replace, source, target)
+        await asyncio.to_thread(os.replace, source, target)
 
     async def remove(self, name: str) -> None:
         await asyncio.to_thread(_remove, name)
 
     async def remove_if_empty(self, folder: str) -> None:
         with suppress(OSError):
-            await _off_loop(os.rmdir, folder)
-
-
-async def _off_loop(function: Callable[..., T], *args: Any) -> T:
-    from aiofiles.base import wrap
-
-    result: T = await wrap(function)(*args)
-    return result
+            await asyncio.to_thread(os.rmdir, folder)
 
 
 def _children(folder: str) -> list[Entry]:
@@ -122,10 +113,16 @@ def _leads_back(item: os.DirEntry[str], folder: str) -> bool:
 
 def _checksum_of_ends(descriptor: int, size: int) -> int:
     """Tells a file that was appended to from one that was rewritten, longer, in place."""
-    if size <= _SAMPLE:
-        return zlib.crc32(os.pread(descriptor, size, 0))
+    if size <= _ONE_READ:
+        return _checksum(os.pread(descriptor, size, 0))
     half = _SAMPLE // 2
-    return zlib.crc32(os.pread(descriptor, half, 0) + os.pread(descriptor, half, size - half))
+    return _checksum(os.pread(descriptor, half, 0) + os.pread(descriptor, half, size - half))
+
+
+def _checksum(content: bytes) -> int:
+    """As `_checksum_of_ends`, for a file that has been read."""
+    half = _SAMPLE // 2
+    return zlib.crc32(content if len(content) <= _SAMPLE else content[:half] + content[-half:])
 
 
 def _read(file: File, start: int, end: int) -> bytes:
@@ -139,12 +136,13 @@ def _read(file: File, start: int, end: int) -> bytes:
             data += more
         status = os.fstat(descriptor)
         inode, modified, checksum = file.version
+        found = _checksum(data) if length == file.size else _checksum_of_ends(descriptor, file.size)
         if (
             status.st_ino != inode
             or status.st_size < file.size
             or (status.st_size == file.size and status.st_mtime_ns != modified)
             or len(data) != length
-            or _checksum_of_ends(descriptor, file.size) != checksum
+            or found != checksum
         ):
             raise changed(file.path)
     finally:

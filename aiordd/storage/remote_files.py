@@ -13,7 +13,8 @@ from aiordd.core.errors import AiorddError, redact
 from aiordd.core.lifetimes import finish
 from aiordd.core.pacing import Pacer
 from aiordd.storage.file_errors import changed
-from aiordd.storage.filesystems import BLOCK_SIZE, Entry, File, FileSystem, HostedRange, for_each
+from aiordd.storage.filesystems import BLOCK_SIZE, Entry, File, FileSystem, HostedRange
+from aiordd.storage.requests import for_each
 
 T = TypeVar("T")
 

@@ -171,3 +171,18 @@ async def test_damaged_parquet(inline_ctx, write, tmp_path):
     ):
         with pytest.raises(FileFormatError, match=r"bad\.parquet, byte \d+"):
             await inline_ctx.parquet_file(write("bad.parquet", content)).collect()
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [datetime.datetime(2020, 1, 1), 5],
+        [datetime.date(2020, 1, 1), 5],
+        [datetime.timedelta(1), 5],
+        [datetime.time(1, tzinfo=datetime.UTC)],
+        [{1, 2}],
+    ],
+)
+async def test_parquet_refuses_to_turn_a_value_into_another_kind(inline_ctx, tmp_path, values):
+    with pytest.raises(TypeError, match="altered"):
+        await inline_ctx.parallelize([{"v": value} for value in values], 1).save_as_parquet_file(tmp_path)

@@ -1,13 +1,15 @@
 import asyncio
+import contextlib
 import gzip
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import aiordd
-from aiordd.formats import UnfinishedOutputError
+from aiordd.formats import FileChangedError, UnfinishedOutputError
 
 
 def contents(folder):
@@ -171,3 +173,62 @@ async def test_a_crash_in_mid_commit_loses_nothing(inline_ctx, tmp_path, step):
         "part-00002": b"z\n",
         "_SUCCESS": b"",
     }
+
+
+async def test_recoveries_at_once_lose_nothing(inline_ctx, tmp_path):
+    out = tmp_path / "out"
+    await inline_ctx.parallelize("ab", 2).save_as_text_file(out)
+    assert subprocess.run([sys.executable, "-c", CRASH, out, "2", tmp_path]).returncode == 9
+    outcomes = await asyncio.gather(
+        *(inline_ctx.recover_output(out) for _ in range(4)), return_exceptions=True
+    )
+    assert True in outcomes
+    assert all(isinstance(outcome, bool | UnfinishedOutputError) for outcome in outcomes)
+    assert await inline_ctx.text_file(out).collect() == ["x", "y", "z"]
+
+
+@pytest.mark.parametrize("store", ["disk", "s3"])
+async def test_an_overtaken_save_says_so_and_changes_nothing(inline_ctx, tmp_path, s3, store):
+    out = tmp_path if store == "disk" else f"{s3.url}/out"
+    options = {"overwrite": True, "storage_options": s3.options}
+    reached, gate = asyncio.Event(), asyncio.Event()
+
+    async def stall(record):
+        reached.set()
+        await gate.wait()
+        return record
+
+    slow = asyncio.create_task(inline_ctx.parallelize("a", 1).map(stall).save_as_text_file(out, **options))
+    await reached.wait()
+    await inline_ctx.parallelize("xy", 2).save_as_text_file(out, **options)
+    gate.set()
+    with pytest.raises(FileExistsError, match="finished first"):
+        await slow
+    assert await inline_ctx.text_file(out, storage_options=s3.options).collect() == ["x", "y"]
+    assert len(contents(tmp_path) or s3.client.find(s3.bucket)) == 3
+
+
+async def test_a_commit_during_listing_is_not_read_in_part(inline_ctx, tmp_path, monkeypatch):
+    out, new = tmp_path / "out", tmp_path / "new"
+    await inline_ctx.parallelize("ab", 2).save_as_text_file(out)
+    await inline_ctx.parallelize("xyz", 3).save_as_text_file(new)
+    scandir = os.scandir
+
+    @contextlib.contextmanager
+    def then_replaced(folder):
+        with scandir(folder) as found:
+            yield found
+        for name in ("part-00000", "part-00001", "part-00002", "_SUCCESS"):
+            os.replace(new / name, out / name)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", then_replaced)
+        with pytest.raises(FileChangedError):
+            await inline_ctx.text_file(out).collect()
+
+
+async def test_a_url_in_a_path_object_is_not_saved_to_the_local_disk(inline_ctx, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="URL as a string"):
+        await inline_ctx.range(1).save_as_text_file(Path("memory://bucket/out"))
+    assert contents(tmp_path) == {}
