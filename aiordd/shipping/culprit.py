@@ -7,7 +7,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from aiordd.core.node import Node
-from aiordd.shipping.functions import is_application, names_in
+from aiordd.shipping.functions import attributes_in, is_application, names_in
 
 
 def _members(obj: Any, path: str, caller_file: str) -> Iterator[tuple[str, Any]]:
@@ -22,7 +22,8 @@ def _members(obj: Any, path: str, caller_file: str) -> Iterator[tuple[str, Any]]
         for name in names & obj.__globals__.keys():
             value = obj.__globals__[name]
             if isinstance(value, ModuleType) and is_own(value):
-                yield from ((f"{name}.{key}", vars(value)[key]) for key in names & vars(value).keys())
+                used = attributes_in(obj.__code__) & vars(value).keys()
+                yield from ((f"{name}.{key}", vars(value)[key]) for key in used)
             yield name, value
         positional = obj.__code__.co_varnames[: obj.__code__.co_argcount]
         yield from zip(reversed(positional), reversed(obj.__defaults__ or ()), strict=False)

@@ -1,6 +1,7 @@
 """Pickles the application's own functions by value, with copies of the globals that they name."""
 
 import contextlib
+import dis
 import functools
 import importlib
 import io
@@ -31,6 +32,13 @@ def is_application(file: str | None, caller_file: str) -> bool:
 def names_in(code: CodeType) -> set[str]:
     nested = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
     return set(code.co_names).union(*nested)
+
+
+@functools.lru_cache(maxsize=1024)
+def attributes_in(code: CodeType) -> set[str]:
+    """The names that `code` uses after a dot."""
+    used = {op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+    return used.union(*(attributes_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
 def _module_view(name: str) -> ModuleType:
@@ -84,7 +92,7 @@ class FunctionPickler(ClassSafePickler):
 
     def _by_value(self, function: FunctionType) -> tuple[Any, ...]:
         make, (*arguments, empty_cells), state, *rest = self._dynamic_function_reduce(function)
-        names, slots, cells = names_in(function.__code__), state[1], function.__closure__ or ()
+        names, slots, cells = attributes_in(function.__code__), state[1], function.__closure__ or ()
 
         def copied(cell: CellType) -> CellType:
             with contextlib.suppress(ValueError):  # The cell is empty.

@@ -7,7 +7,7 @@ from probes import run_script
 
 FILES = {
     "__init__.py": "",
-    "config.py": "PRICES, NAMES = {}, {}",
+    "config.py": "import threading; PRICES, NAMES, config = {}, {}, threading.Lock()",
     "jobs.py": """
         import contextlib, os
         import aiordd

@@ -79,7 +79,9 @@ async def test_workers_free_a_dropped_broadcast(pctx, tmp_path):
 
 
 BUSY_SCRIPT = """
-    import asyncio, os, aiordd
+    import asyncio, os, signal, aiordd
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell job ignores it.
 
     def work(n):
         os.write(1, b"%d\\n" % os.getpid())
