@@ -29,7 +29,8 @@ class Accumulator(Generic[T]):
         plain_functions(merge=merge)
         self._id = new_id()
         self._merge = merge
-        self._step_id: int | None = None
+        # With the step that holds this copy; 0 stands for whichever node is running.
+        self._key = (self._id, 0)
         self._total = copy.deepcopy(zero)
         # For each step, the partitions counted, and the sums of those that `take` read only in part.
         self._counted: dict[int, set[int]] = {}
@@ -38,14 +39,19 @@ class Accumulator(Generic[T]):
 
     def add(self, term: T) -> None:
         """Adds `term`. What a task adds shows in `value` once that task has succeeded."""
-        tally = current_tally.get()
         with _adding:
-            if tally is None:
+            if current_tally.get() is None:
                 self._total = self._merge(self._total, term)
-                return
-            key = (self._id, self._step_id or tally.node_id)
-            values = tally.values
-            values[key] = self._merge(values[key], term) if key in values else copy.deepcopy(term)
+            else:
+                self._add_in_task(term)
+
+    def _add_in_task(self, term: T) -> None:
+        if (tally := current_tally.get()) is None:
+            raise RuntimeError(
+                "in a worker, add to an accumulator from the step itself, not from a new thread"
+            )
+        values, key = tally.values, self._key
+        values[key] = self._merge(values[key], term) if key in values else copy.deepcopy(term)
 
     def __iadd__(self, term: T) -> Self:
         self.add(term)
@@ -74,17 +80,18 @@ class Accumulator(Generic[T]):
             self._partial[step_id][index] = term
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received, (self._id, self._merge)
+        return _WorkersCopy, (self._id, self._merge)
 
     def __repr__(self) -> str:
         return f"<Accumulator {self._id}>"
 
 
-def _received(accumulator_id: int, merge: Callable[[Any, Any], Any]) -> Accumulator[Any]:
-    accumulator: Accumulator[Any] = Accumulator.__new__(Accumulator)
-    accumulator._id, accumulator._merge = accumulator_id, merge
-    accumulator._step_id = unpacking.get().node_id
-    return accumulator
+class _WorkersCopy(Accumulator[Any]):
+    def __init__(self, accumulator_id: int, merge: Callable[[Any, Any], Any]) -> None:
+        self._id, self._merge = accumulator_id, merge
+        self._key = (accumulator_id, unpacking.get().node_id or 0)
+
+    add = Accumulator._add_in_task
 
 
 def _settle(accumulator_id: int, step_id: int) -> None:
@@ -101,4 +108,4 @@ def commit(tallies: Iterable[Tally], steps: Mapping[int, Node[Any]]) -> None:
         for tally in tallies:
             for (accumulator_id, step_id), term in tally.values.items():
                 if (accumulator := _originals.get(accumulator_id)) is not None:
-                    accumulator._count(steps[step_id], tally.index, term, tally.whole)
+                    accumulator._count(steps[step_id or tally.node_id], tally.index, term, tally.whole)
