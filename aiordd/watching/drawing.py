@@ -13,8 +13,8 @@ COLOURS = ["#3b7dd8", "#1f9d8a", "#9467d6", "#d9822b", "#c9558f", "#6b9a2f"]
 
 _MOST_STAGES = 40
 _MOST_STEPS = 9
-_WIDTH, _GAP, _HEADER, _ROW, _MARGIN = 320, 44, 34, 20, 10
-_CHARACTERS = 44
+_WIDTH, _GAP, _HEADER, _ROW, _MARGIN = 344, 40, 34, 20, 10
+_CHARACTERS, _LINE_CHARACTERS = 48, 22
 _GREY = "#8a919c"
 
 
@@ -91,7 +91,9 @@ def _draw_stage(svg: Element, box: _Box, number: int, stage: StageInfo, of_job: 
 
 
 def _draw_step(svg: Element, x: int, y: int, step: StepInfo) -> None:
-    note = f"{'' if step.on == 'workers' else step.on} {line_of(step.origin)[-18:]}".strip()
+    line = line_of(step.origin)
+    line = line if len(line) <= _LINE_CHARACTERS else "…" + line[1 - _LINE_CHARACTERS :]
+    note = f"{'' if step.on == 'workers' else step.on} {line}".strip()
     call, room = str(step), _CHARACTERS - len(note) - 1
     shown = call if len(call) <= room else call[: room - 1] + "…"
     _add(_add(svg, "text", shown, x=x + _MARGIN, y=y, fill="currentColor"), "title", call)

@@ -112,7 +112,8 @@ class StageInfo(_Work):
     slowest: TaskInfo | None = field(default=None, repr=False)
     _finished: int | Callable[[int], int] = field(default=0, repr=False)
     _running: dict[TaskInfo, None] = field(default_factory=dict, repr=False)
-    _counted: Metrics = field(default_factory=Metrics, repr=False)
+    # Of its ended tasks. They are added up only now and then.
+    _counted: list[Metrics] = field(default_factory=list, repr=False)
 
     @property
     def finished(self) -> int:
@@ -122,7 +123,7 @@ class StageInfo(_Work):
     @property
     def metrics(self) -> Metrics:
         """The sum over its tasks, except lost ones, whose work is done again."""
-        return total([self._counted, *(task.metrics for task in self._running)])
+        return total([*self._counted, *(task.metrics for task in self._running)])
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from aiordd.watching.tracing import JobTrace
 
 _STEPS_KEPT = 41
+_SUM_EVERY = 16
 
 
 def _state_after(error: BaseException | None) -> State:
@@ -47,15 +48,17 @@ class TaskWatch:
         """`error` is a CancelledError if the task was stopped."""
         stage, task = self._stage, self._task
         task.ended, task.state = time(), _state_after(error)
-        task._metrics = task.metrics
-        task._metrics.calls_in_flight = 0
+        metrics = task._metrics = task.metrics
+        metrics.calls_in_flight = 0
         del stage._running[task]
         if error is not None and task.state == "failed":
             task.failure = _failure_of(error)
-        if isinstance(error, WorkerLostError | BlockLostError):
+        if task.failure and isinstance(error, WorkerLostError | BlockLostError):
             task.state = "lost"
         else:
-            stage._counted = total([stage._counted, task._metrics])
+            stage._counted.append(metrics)
+            if len(stage._counted) > _SUM_EVERY:
+                stage._counted = [total(stage._counted)]
         if stage.slowest is None or task.seconds > stage.slowest.seconds:
             stage.slowest = task
         self._job.task_ended(stage, task)
@@ -178,8 +181,9 @@ class JobWatch:
                 stage.state = "reused" if stage.finished else "skipped" if error is None else "cancelled"
         job.ended = time()
         self._monitor.job_ended(job)
-        cause = f": {job.failure}" if job.failure else ""
-        self._log(logging.INFO, f"{job.state} after {job.seconds:.3f} s{cause}")
+        if log.isEnabledFor(logging.INFO):
+            cause = f": {job.failure}" if job.failure else ""
+            self._log(logging.INFO, f"{job.state} after {job.seconds:.3f} s{cause}")
         if self._trace is not None:
             self._trace.job_ended()
 

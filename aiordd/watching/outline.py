@@ -70,20 +70,24 @@ def _nodes_and_inputs(last: Node[Any], *, filling: bool) -> tuple[list[Node[Any]
     return parents_first(last, parents), inputs
 
 
-def step_of(node: Node[Any], fused: bool = False) -> StepInfo:
-    on = (
-        node.plan.place
-        if isinstance(node, Calls)
-        else node.place
-        if isinstance(node, MapPartitions)
-        else node.on
-    )
-    # Only a name: a repr could show what a partial or a bound method holds.
-    takes_none = isinstance(node, Step) and node.kind in ("keys", "values")
-    function = None if takes_none else vars(node).get("function")
-    is_ours = str(getattr(function, "__module__", "")).startswith("aiordd.")
-    name = getattr(function, "__name__", type(function).__name__) if callable(function) else None
-    return StepInfo(node.ledger.origin, on, None if is_ours else name, node.ledger.name, fused)
+def step_of(node: Node[Any]) -> StepInfo:
+    return StepInfo(node.ledger.origin, _place_of(node, node.on), _function_of(node), node.ledger.name)
+
+
+def _place_of(node: Node[Any], default: str) -> str:
+    if isinstance(node, Calls):
+        return node.plan.place
+    return node.place if isinstance(node, MapPartitions) else default
+
+
+def _function_of(node: Node[Any]) -> str | None:
+    """Only the name: a repr could show what a partial or a bound method holds."""
+    function = getattr(node, "function", None)
+    if not callable(function) or str(getattr(function, "__module__", "")).startswith("aiordd."):
+        return None
+    if isinstance(node, Step) and node.kind in ("keys", "values"):
+        return None
+    return str(getattr(function, "__name__", None) or type(function).__name__)
 
 
 def _steps(nodes: list[Node[Any]], shuffle: Origin | None, reader_on: str) -> list[StepInfo]:
@@ -97,16 +101,15 @@ def _steps(nodes: list[Node[Any]], shuffle: Origin | None, reader_on: str) -> li
             feeds_a_loop or (isinstance(node.parent, Step) and not node.parent.ledger.stored)
         )
         feeds_a_loop = isinstance(node, Step)
-        step = step_of(node, fused)
-        if step.on == "anywhere":
-            step = StepInfo(step.origin, "workers" if reader_on == "workers" else "loop", *step[2:])
-        reader_on = step.on
-        later = steps[-1] if steps else None
+        origin, name, function = node.ledger.origin, node.ledger.name, _function_of(node)
+        reader_on = reader_on if node.on == "anywhere" else node.on
         # One call may make several nodes, of which at most one holds the user's function.
-        if later is None or later.origin != step.origin or (later.function and step.function):
-            steps.append(step)
-        elif step.function:
-            steps[-1] = step._replace(name=later.name or step.name)
+        if steps and steps[-1].origin == origin:
+            if function is None:
+                continue
+            if steps[-1].function is None:
+                name = steps.pop().name or name
+        steps.append(StepInfo(origin, _place_of(node, reader_on), function, name, fused))
     return steps[::-1]
 
 

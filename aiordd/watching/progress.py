@@ -1,6 +1,7 @@
 """Progress bars for jobs that last. One timer serves them all, so a short job costs almost nothing."""
 
 import asyncio
+import contextlib
 import contextvars
 import dataclasses
 import functools
@@ -58,7 +59,8 @@ class Bars:
 
     def remove(self, job: JobInfo) -> None:
         if (bar := self._bars.pop(job, None)) is not None:
-            bar.close()
+            with contextlib.suppress(OSError):  # A closed terminal must not fail the job.
+                bar.close()
 
     def close(self) -> None:
         if self._timer is not None:

@@ -1,9 +1,12 @@
 """OpenTelemetry spans and counters. Imported only once the application has imported OpenTelemetry itself."""
 
 import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from opentelemetry import context, metrics, trace
 
+from aiordd.core.errors import log
 from aiordd.watching.info import JobInfo, StageInfo
 
 _tracer = trace.get_tracer("aiordd")
@@ -13,7 +16,7 @@ _duration = _meter.create_histogram("aiordd.job.duration", "s", "How long jobs t
 _counters = {
     name: _meter.create_counter(f"aiordd.{name}", unit)
     for unit, names in {
-        "{record}": ["records_read", "records_written", "skipped"],
+        "{record}": ["records_read", "records_processed", "records_written", "skipped"],
         "By": ["bytes_read", "bytes_written", "bytes_spilled"],
         "{call}": ["retries"],
     }.items()
@@ -21,7 +24,19 @@ _counters = {
 }
 
 
+@contextmanager
+def _harmless() -> Iterator[None]:
+    """The app's samplers and exporters run inside the scheduler, which their errors must not reach."""
+    try:
+        yield
+    except Exception:
+        log.exception("recording telemetry failed")
+
+
 class JobTrace:
+    _span: trace.Span = trace.INVALID_SPAN
+
+    @_harmless()
     def __init__(self, job: JobInfo) -> None:
         self._job = job
         self._stages: dict[int, trace.Span] = {}
@@ -34,6 +49,7 @@ class JobTrace:
             # Never detached: this is the job's own task. The spans of async steps then fall under the job's.
             context.attach(trace.set_span_in_context(span))
 
+    @_harmless()
     def stage_started(self, stage: StageInfo) -> None:
         if self._span.is_recording():
             self._stages[stage.id] = _tracer.start_span(
@@ -50,6 +66,7 @@ class JobTrace:
         if (span := self._stages.pop(stage.id, None)) is not None:
             self._end(span, stage)
 
+    @_harmless()
     def job_ended(self) -> None:
         job = self._job
         labels = {"aiordd.action": job.origin.name, "aiordd.state": job.state}
@@ -62,6 +79,7 @@ class JobTrace:
         if self._span.is_recording():
             self._end(self._span, job)
 
+    @_harmless()
     def _end(self, span: trace.Span, work: JobInfo | StageInfo) -> None:
         counts = dataclasses.asdict(work.metrics)
         span.set_attributes({f"aiordd.{name}": counts[name] for name in _counters})

@@ -19,7 +19,7 @@ class Terminal(io.StringIO):
 
 async def test_bars_appear_only_for_long_jobs_in_a_terminal_and_not_in_a_service(monkeypatch):
     def long_partition(ctx, name):
-        return ctx.range(10**12, num_slices=1).filter(lambda n: False).set_name(name).count()
+        return ctx.range(2000, num_slices=1).map(lambda n: time.sleep(0.01)).set_name(name).count()
 
     app = FastAPI()
     monkeypatch.setattr(sys, "stderr", io.StringIO())
@@ -31,7 +31,9 @@ async def test_bars_appear_only_for_long_jobs_in_a_terminal_and_not_in_a_service
         started = time.monotonic()
         jobs = [asyncio.create_task(long_partition(ctx, name)) for name, ctx in contexts.items()]
         async with asyncio.timeout(20):
-            while len(set(re.findall(r"lengthy.*?0/1 partitions.*?([\d,]+) read", screen.getvalue()))) < 2:
+            while (
+                len(set(re.findall(r"lengthy.*?0/1 partitions.*?([\d,]+) processed", screen.getvalue()))) < 2
+            ):
                 assert not screen.getvalue() or time.monotonic() - started >= 1
                 await asyncio.sleep(0.05)
         for job in jobs:

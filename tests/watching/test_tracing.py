@@ -31,6 +31,8 @@ async def main():
             assert trace.get_current_span() is request
         with contextlib.suppress(ValueError):
             await ctx.parallelize(["card 4111"]).map(int).collect()
+        provider.id_generator.generate_span_id = lambda: 1 / 0
+        assert await ctx.range(1).count() == 1
 
 asyncio.run(main())
 spans = [json.loads(span.to_json()) for span in exporter.get_finished_spans()]
@@ -65,7 +67,7 @@ def test_spans_nest_under_the_request_and_counters_add_up():
         "ValueError",
     )
     assert "card 4111" not in output
-    assert (counters["aiordd.jobs"], counters["aiordd.records_written"]) == (2, 1)
+    assert (counters["aiordd.jobs"], counters["aiordd.records_written"]) == (3, 1)
 
 
 def test_a_job_imports_no_extra_by_itself():
