@@ -49,6 +49,7 @@ async def batched(records: AsyncIterable[T]) -> Batches[T]:
                     wanted.clear()
                     ready.set()
                     await wanted.wait()
+                    guard.spot_check()
                 if guard.probes > 0:
                     guard.before(record)
         finally:

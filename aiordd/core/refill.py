@@ -1,11 +1,12 @@
 """Catches a generator that refills one object and yields it again.
 
 Records wait in batches, so such a generator would silently give copies of its last record. Checking
-costs two pickles a record, so the guard stands down once several records have shared nothing.
+costs two pickles a record, so once several records have shared nothing, only one in each batch is checked.
 """
 
 import pickle
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -15,6 +16,7 @@ _PROBES = 256
 # Two records that share nothing say more than two that share something unchanged.
 _UNSHARED_WEIGHT = 32
 _WIDTH = 32
+SPOT_CHECK_EVERY = 1024
 
 
 def _mutable_parts(record: Any, depth: int = 2) -> set[int]:
@@ -62,15 +64,19 @@ class RefillGuard:
             )
         self._last, self._parts = None, set()
 
+    def spot_check(self) -> None:
+        """Has the next two records compared, since reuse may begin late."""
+        self.probes = max(self.probes, 1)
+
     def watch(self, records: Iterable[T]) -> Iterator[T]:
         iterator = iter(records)
         started = False
         for record in iterator:
             if started:
                 self.after(record)
-            started = True
             yield record
-            if self.probes <= 0:
-                break
-            self.before(record)
-        yield from iterator
+            if started := self.probes > 0:
+                self.before(record)
+            else:
+                yield from islice(iterator, SPOT_CHECK_EVERY)
+                self.spot_check()

@@ -73,6 +73,8 @@ class FusedLoop:
     def slices(self, batch: Iterable[Any], count: int) -> Iterator[None]:
         """Feeds `batch` to the sink, yielding whenever the time slice is over, and at the end."""
         self._seen += count
+        for guard in self._guards.values():
+            guard.spot_check()
         if not self._inlined and self._seen > _INLINE_AFTER:
             self._build(inline=True)
         sink, ticker, user_code = self._sink, self._task.clock, self._task.user_code

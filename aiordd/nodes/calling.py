@@ -11,7 +11,7 @@ from typing import Any
 
 from aiordd.core.errors import as_failure
 from aiordd.core.lifetimes import close_quietly
-from aiordd.core.refill import RefillGuard
+from aiordd.core.refill import SPOT_CHECK_EVERY, RefillGuard
 from aiordd.core.task import TaskContext
 from aiordd.fusion.loop import refuse_awaitable
 from aiordd.nodes.step_options import CallPlan
@@ -58,6 +58,7 @@ class Caller:
         self._task = task
         self._threads = threads
         self._guard = RefillGuard()
+        self._yielded = 0
         self._paced = [limit for limit in plan.limits if limit.rate is not None]
         self.call: Callable[[Any], Awaitable[Any]] = self._call
         if inspect.iscoroutinefunction(function):
@@ -127,6 +128,9 @@ class Caller:
                     guard.after(item)
                 started = True
                 yield item
+                self._yielded += 1
+                if not self._yielded % SPOT_CHECK_EVERY:
+                    guard.spot_check()
                 if guard.probes > 0:
                     guard.before(item)
         finally:

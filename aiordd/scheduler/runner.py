@@ -297,12 +297,14 @@ class Runner:
         except BaseException as error:
             failure = error
             self._report_failure(run, attempt, error)
-        if watch is not None:
-            watch.ended(failure)
-        attempt.dissolve(failed=failure is not None and run.task.stage.job is None)
-        del failure
-        run.plan = None  # type: ignore[assignment]
-        self.advance()
+        try:
+            if watch is not None:
+                watch.ended(failure)
+        finally:
+            attempt.dissolve(failed=failure is not None and run.task.stage.job is None)
+            # The lineage must not live on in the scheduler's cycles, or in a traceback's.
+            del failure, run.plan
+            self.advance()
 
     def _report_failure(self, run: Run, attempt: Attempt, error: BaseException) -> None:
         if isinstance(error, Crash):

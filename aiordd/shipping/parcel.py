@@ -69,6 +69,8 @@ class _ParcelPickler(FunctionPickler):
         if isinstance(obj, Blob):
             self.blobs += [*obj.needs, obj]
             return int, (obj.id,)
+        if isinstance(obj, type) and obj.__module__.startswith("aiordd."):
+            return NotImplemented  # Known to be importable, which cloudpickle takes long to find out.
         return super().reducer_override(obj)
 
 

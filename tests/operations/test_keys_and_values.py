@@ -377,6 +377,28 @@ async def test_a_refilled_object_never_gives_copies_of_the_last(ctx, make):
         assert rows == [{"n": 0}, {"n": 1}, {"n": 2}]
 
 
+async def test_reuse_that_begins_late_is_caught(ctx):
+    def late(*_):
+        yield from ({"n": n} for n in range(5000))
+        row = {}
+        for row["n"] in range(9000):
+            yield row
+
+    async def async_late(*_):
+        for row in late():
+            yield row
+
+    one = ctx.range(1, num_slices=1)
+    for rdd in (
+        one.flat_map(late),
+        one.map_partitions(late),
+        one.flat_map(async_late),
+        ctx.from_generators([async_late]),
+    ):
+        with pytest.raises(ValueError, match="reuses one dict"):
+            await rdd.count()
+
+
 async def test_parallelize_never_gives_copies_of_a_generators_last_record(ctx):
     with pytest.raises(ValueError, match="reuses one dict"):
         ctx.parallelize(refilled(3))
