@@ -2,8 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LOWEST := $(VENV)-lowest
 EXTRAS := fastapi,http,otel,parquet,progress,s3
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PIP_ARGS)
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 FILES ?=
 ARGS ?=
 
@@ -20,10 +21,14 @@ test-all: test $(VENV)/.peers
 	$(BIN)/pytest -q -m heavy $(ARGS)
 
 # Pins each dependency to its floor in pyproject.toml. Some of those have no wheels past Python 3.12.
-test-lowest:
-	@mkdir -p $(VENV)-lowest
-	grep -oE '[a-z0-9-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > $(VENV)-lowest/floors.txt
-	$(MAKE) test VENV=$(VENV)-lowest PIP_ARGS="--constraint $(VENV)-lowest/floors.txt"
+# It takes uv, since pip backtracks through boto3's releases for many minutes to fit an old s3fs.
+test-lowest: $(VENV)/.base
+	$(INSTALL) uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	grep -oE '[a-z0-9-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > $(LOWEST)/floors.txt
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraints $(LOWEST)/floors.txt \
+		--editable ".[$(EXTRAS)]" --group test
+	$(LOWEST)/bin/pytest -q -n 2 $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
