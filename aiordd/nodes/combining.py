@@ -90,7 +90,8 @@ class Zip(Node[tuple[Any, Any]]):
         if left or right:
             raise ValueError(
                 "zip needs the same number of records in each partition, but the "
-                f"{'left' if left else 'right'} side has more. To pair by position, join the results of zip_with_index."
+                f"{'left' if left else 'right'} side has more. "
+                "To pair by position, join the results of zip_with_index."
             )
 
 

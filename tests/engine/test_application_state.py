@@ -30,7 +30,7 @@ FILES = {
             config.PRICES[0], config.NAMES[0], RATES["tax"] = 10, "tea", 2
             async with aiordd.Context(workers=1) as ctx:
                 print(await ctx.range(1).map(describe).first())
-                print(await ctx.range(1).map(Probe()).first(), await ctx.range(1).map(Probe(), on="threads").first())
+                print(*[await ctx.range(1).map(Probe(), on=on).first() for on in ("workers", "threads")])
     """,
 }
 
