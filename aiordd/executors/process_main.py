@@ -20,7 +20,7 @@ from types import FrameType
 from typing import Any
 
 from aiordd.core.errors import PACKAGE_FOLDER
-from aiordd.core.pacing import SLICE
+from aiordd.core.pacing import SLICE, Ticker
 from aiordd.core.task import current_task
 from aiordd.executors import wire
 from aiordd.executors.base import Message
@@ -111,6 +111,13 @@ def _die_with_parent(lifeline: int) -> None:
     threading.Thread(target=watch, args=[os.getppid()], daemon=True).start()
 
 
+def _tick_by_cpu_time(ticker: Ticker) -> None:
+    """The ticker's thread can wait long for the GIL behind code that drops it and takes it straight back."""
+    signal.signal(signal.SIGVTALRM, lambda *_: setattr(ticker, "due", True))
+    signal.siginterrupt(signal.SIGVTALRM, False)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 2 * SLICE, 2 * SLICE)
+
+
 async def _serve(connection: socket.socket, store: BlockStore, memory: int, flags: Any) -> None:
     sending = threading.RLock()
 
@@ -122,6 +129,7 @@ async def _serve(connection: socket.socket, store: BlockStore, memory: int, flag
 
     worker = Worker(send, store, memory, flags, _configure)
     store.attach(worker)
+    _tick_by_cpu_time(worker.ticker)
     sys.stdout, sys.stderr = _Printed(send, "stdout"), _Printed(send, "stderr")
     logging.root.addHandler(_Logged(send))
     loop, messages, closed = asyncio.get_running_loop(), unpacker(), asyncio.Event()
