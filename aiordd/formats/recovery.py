@@ -1,5 +1,6 @@
 """Finishes a commit whose process died, from the list that it left."""
 
+import asyncio
 import itertools
 import os
 import re
@@ -10,6 +11,8 @@ from aiordd.formats.committer import Committer, busy, this_process
 from aiordd.storage.file_errors import FileChangedError, UnfinishedOutputError
 from aiordd.storage.filesystems import FileSystem, Location, join
 from aiordd.storage.listing import COMMITTING, TEMPORARY
+
+_WRITING_LOOKS, _LOOK_SECONDS = 100, 0.02
 
 
 async def recover(location: Location, *, only_if_dead: bool = False) -> bool:
@@ -52,18 +55,21 @@ async def recover(location: Location, *, only_if_dead: bool = False) -> bool:
 
 
 async def _read_note(system: FileSystem, name: str) -> dict[str, Any] | None:
-    """None if there is no such file, and empty if it is still being written, or never was in full."""
+    """None if there is no such file, and empty if its writer died before finishing it."""
     import json
 
-    try:
-        if (entry := await system.entry(name)) is None:
+    for _ in range(_WRITING_LOOKS):
+        try:
+            if (entry := await system.entry(name)) is None:
+                return None
+            (file,) = await system.describe([entry])
+            return dict(json.loads(await file.read()))
+        except FileNotFoundError:
             return None
-        (file,) = await system.describe([entry])
-        return dict(json.loads(await file.read()))
-    except FileNotFoundError:
-        return None
-    except (ValueError, FileChangedError):
-        return {}
+        except (ValueError, FileChangedError):
+            # A local file exists a moment before its content does, and its writer may be alive.
+            await asyncio.sleep(_LOOK_SECONDS)
+    return {}
 
 
 def _has_died(plan: Mapping[str, Any]) -> bool:

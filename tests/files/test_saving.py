@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import gzip
+import json
 import os
 import subprocess
 import sys
@@ -185,6 +186,19 @@ async def test_recoveries_at_once_lose_nothing(inline_ctx, tmp_path):
     assert True in outcomes
     assert all(isinstance(outcome, bool | UnfinishedOutputError) for outcome in outcomes)
     assert await inline_ctx.text_file(out).collect() == ["x", "y", "z"]
+
+
+async def test_a_recovery_yields_to_one_that_is_still_writing_its_claim(inline_ctx, tmp_path):
+    out = tmp_path / "out"
+    await inline_ctx.parallelize("ab", 2).save_as_text_file(out)
+    assert subprocess.run([sys.executable, "-c", CRASH, out, "2", tmp_path]).returncode == 9
+    (job,) = (out / "_temporary").iterdir()
+    (claim := job / "recovery-0").touch()
+    recovering = asyncio.ensure_future(inline_ctx.recover_output(out))
+    await asyncio.sleep(0.1)
+    claim.write_text(json.dumps({"host": os.uname().nodename, "pid": os.getpid()}))
+    with pytest.raises(UnfinishedOutputError, match="another save"):
+        await recovering
 
 
 @pytest.mark.parametrize("store", ["disk", "s3"])
