@@ -74,6 +74,14 @@ async def batched(records: AsyncIterable[T]) -> Batches[T]:
         await stop(pumping)
 
 
+def batched_from(method: str, records: AsyncIterable[T]) -> Batches[T]:
+    """`batched`, for what a user's `method` returned, which may be no async generator."""
+    if not hasattr(records, "__aiter__"):
+        getattr(records, "close", bool)()
+        raise TypeError(f"{method} must be an `async def` that yields records")
+    return batched(records)
+
+
 async def detached(batches: Batches[T]) -> Batches[T]:
     """Pulls each batch on a fresh stack, so that lineage of any depth stays under the recursion limit."""
 

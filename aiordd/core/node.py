@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, Self, TypeAlias, TypeVar
 
-from aiordd.core.batches import Batches, batched, unbatched
+from aiordd.core.batches import Batches, batched_from, unbatched
 from aiordd.core.errors import Origin
 from aiordd.core.lifetimes import Once
 
@@ -131,11 +131,7 @@ class Node(Generic[T_co]):
         """An async generator of lists of records; faster than `compute`, which it replaces."""
         if type(self).compute is Node.compute:
             raise NotImplementedError(f"{type(self).__name__} must define compute or compute_batches")
-        records = self.compute(split, task)
-        if not hasattr(records, "__aiter__"):
-            getattr(records, "close", bool)()
-            raise TypeError(f"{type(self).__name__}.compute must be an `async def` that yields records")
-        return batched(records)
+        return batched_from(f"{type(self).__name__}.compute", self.compute(split, task))
 
     async def preferred_locations(self, split: Any) -> Sequence[str]:
         """The hosts that hold a partition's data."""

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
+SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 _PROBES = 256
 # Two records that share nothing say more than two that share something unchanged.
 _UNSHARED_WEIGHT = 32
@@ -20,7 +20,7 @@ SPOT_CHECK_EVERY = 1024
 
 
 def _mutable_parts(record: Any, depth: int = 2) -> set[int]:
-    if type(record) in _IMMUTABLE:
+    if type(record) in SCALARS:
         return set()
     parts = set() if isinstance(record, tuple) else {id(record)}
     members = record if isinstance(record, tuple | list | dict) else getattr(record, "__dict__", ())

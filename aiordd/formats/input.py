@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from aiordd.core.batches import Batches, batched, unbatched
+from aiordd.core.batches import Batches, batched_from, unbatched
 from aiordd.core.pacing import Pacer
 from aiordd.core.task import TaskContext
 from aiordd.storage.compression import codec_of, decompressed
@@ -61,11 +61,7 @@ class InputFormat(Generic[T_co]):
         """An async generator of lists of records; faster than `read`, which it replaces."""
         if type(self).read is InputFormat.read:
             raise NotImplementedError(f"{type(self).__name__} must define read or read_batches")
-        records = self.read(split, task)
-        if not hasattr(records, "__aiter__"):
-            getattr(records, "close", bool)()
-            raise TypeError(f"{type(self).__name__}.read must be an `async def` that yields records")
-        return batched(records)
+        return batched_from(f"{type(self).__name__}.read", self.read(split, task))
 
 
 class FileInputFormat(InputFormat[T_co]):

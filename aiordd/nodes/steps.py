@@ -1,7 +1,7 @@
 """Plain narrow steps. A run of them is fused with whatever consumes it."""
 
 import json
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
 
@@ -63,7 +63,6 @@ async def feed(
     async with aclosing(node.batches(split, task)) as batches:
         async for batch in batches:
             while batch:
-                part: Sequence[Any] = batch
                 part, batch = (batch[:lead], batch[lead:]) if 0 < lead < len(batch) else (batch, ())
                 lead = lead * 8 if lead < 512 else 0
                 for _ in loop.slices(part, len(part)):

@@ -12,8 +12,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import cloudpickle
 
 from aiordd.core.errors import ShippingError
-
-_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
+from aiordd.core.refill import SCALARS
 
 # Classes that cannot be imported, such as those of `__main__`, by where they were defined.
 _native: WeakSet[type] = WeakSet()
@@ -80,7 +79,7 @@ class RecordPickler(ClassSafePickler):
 
 
 def dumps(records: object) -> bytes:
-    if type(records) is list and len(records) < 256 and _SCALARS.issuperset(map(type, records)):
+    if type(records) is list and len(records) < 256 and SCALARS.issuperset(map(type, records)):
         return pickle.dumps(records, pickle.HIGHEST_PROTOCOL)  # Making a pickler would cost more.
     try:
         return RecordPickler.pickled(records)
