@@ -1,8 +1,10 @@
 """One JSON value a line. msgspec does the bulk; whatever it would refuse or alter goes to `json`."""
 
 from collections.abc import Callable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import cache
+from io import BytesIO
+from itertools import filterfalse
 from math import isfinite
 from typing import Any
 
@@ -51,30 +53,30 @@ class JsonLinesInputFormat(EncodedInputFormat[Any]):
         self._policy = policy
 
     async def read_batches(self, split: FileSplit, task: TaskContext) -> Batches[Any]:
-        import msgspec
-
-        # Not `decode_lines`, which accepts two values on a line, and one value over two.
-        decode = msgspec.json.Decoder().decode
         # Only a reader that began at the start knows line numbers.
         number = 1 if split.start == 0 else None
         async with aclosing(self.frames(split, Lines())) as frames:
             async for offset, frame in frames:
-                lines = frame.splitlines() if b"\r" in frame else frame.removesuffix(b"\n").split(b"\n")
-                try:
-                    texts: Sequence[str | bytes] = (
-                        lines if self.codec[0] == "utf-8" else [line.decode(*self.codec) for line in lines]
-                    )
-                    records = list(map(decode, filter(None, texts)))
-                except (ValueError, msgspec.DecodeError, RecursionError):
-                    records = await self._line_by_line(split.path, offset, number, frame, task)
-                yield records
+                lines = frame.splitlines(keepends=True) if b"\r" in frame else BytesIO(frame).readlines()
+                yield self._at_once(lines) or await self._line_by_line(split.path, offset, number, lines, task)
                 number = number and number + len(lines)
 
+    def _at_once(self, lines: list[bytes]) -> list[Any] | None:
+        import msgspec
+
+        # Not `decode_lines`, which accepts two values on a line, and one value over two.
+        decode = msgspec.json.Decoder().decode
+        for some in (lines, filterfalse(bytes.isspace, lines)):
+            texts = some if self.codec[0] == "utf-8" else (line.decode(*self.codec) for line in some)
+            with suppress(ValueError, msgspec.DecodeError, RecursionError):
+                return list(map(decode, texts))
+        return None
+
     async def _line_by_line(
-        self, path: str, offset: int, number: int | None, frame: bytes, task: TaskContext
+        self, path: str, offset: int, number: int | None, lines: list[bytes], task: TaskContext
     ) -> list[Any]:
         records = []
-        for line in frame.splitlines(keepends=True):
+        for line in lines:
             try:
                 # Joining files leaves their byte-order marks in the middle.
                 if (text := self.decode(path, offset, line).removeprefix("\ufeff")).strip():

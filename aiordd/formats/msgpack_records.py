@@ -1,7 +1,7 @@
 """MessagePack values laid end to end. Nothing marks where one begins, so a file is never split."""
 
 from collections.abc import Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 from aiordd.core.arguments import byte_size
@@ -64,8 +64,16 @@ class MsgpackOutputFormat(OutputFormat[Any]):
     def encode(self, records: Sequence[Any]) -> bytes:
         import msgpack
 
+        def pack(*, strict_types: bool) -> bytes:
+            packer = msgpack.Packer(datetime=True, strict_types=strict_types)
+            header = len(packer.pack_array_header(len(records)))
+            return packer.pack(list(records))[header:]  # type: ignore[no-any-return]
+
         try:
-            encoded = b"".join(map(msgpack.Packer(datetime=True).pack, records))
+            # The strict packer refuses every tuple, so what it takes needs no search for one as a key.
+            with suppress(TypeError):
+                return pack(strict_types=True)
+            encoded = pack(strict_types=False)
             if any(issubclass(kind, tuple) for level in levels(records) for kind in level.key_kinds):
                 raise TypeError("a tuple as a dict's key could not be read back")
         except (TypeError, ValueError, OverflowError) as error:

@@ -19,7 +19,7 @@ _FILES_PER_CALL = 256
 
 class LocalFileSystem(FileSystem):
     lists_versions = False
-    request_size = MB
+    request_size = 4 * MB
     read_ahead = 0  # The kernel does it.
 
     def path_of(self, name: str) -> str:
