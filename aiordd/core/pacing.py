@@ -3,11 +3,15 @@
 import asyncio
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
 
 SLICE = 0.001
 _IDLE_TICKS = 50
+_PORTION = 256
 
 
 class Pacer:
@@ -35,6 +39,12 @@ class Pacer:
                 await asyncio.sleep(0)
                 await asyncio.sleep(0)
             self.restart()
+
+    async def portions(self, items: Sequence[T]) -> AsyncIterator[Sequence[T]]:
+        """For light work on many items, where a look at the clock for each would cost as much."""
+        for start in range(0, len(items), _PORTION):
+            yield items[start : start + _PORTION]
+            await self.pause()
 
 
 class Ticker:

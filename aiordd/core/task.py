@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from aiordd.core.batches import Batches, detached
@@ -102,7 +103,8 @@ class TaskContext:
 
     async def pause(self) -> None:
         """Lets other work run if this task's time slice is over. Call it between pieces of long work."""
-        await self.pacer.pause()
+        if perf_counter() > self.pacer.deadline:
+            await self.pacer.pause()
 
     async def skip(self, policy: ErrorPolicy, record: object, error: Exception) -> None:
         """Applies `on_error` to a failed record: returns if it may be dropped, and raises if not."""

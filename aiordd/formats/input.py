@@ -1,8 +1,7 @@
 """How files are cut into splits, and how a split becomes records."""
 
 from collections.abc import AsyncIterator, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from aiordd.core.batches import Batches, batched_from, unbatched
 from aiordd.core.pacing import Pacer
@@ -18,8 +17,7 @@ MAX_RECORD_SIZE = "256MB"
 _SLOP = 1.1
 
 
-@dataclass(frozen=True)
-class FileSplit:
+class FileSplit(NamedTuple):
     """`length` stored bytes of `file` from `start`, and the hosts that hold them."""
 
     file: File
@@ -83,17 +81,16 @@ class FileInputFormat(InputFormat[T_co]):
         hosted = [file for file in files if file.system.knows_hosts]
         ranges = await for_each(lambda file: file.system.hosted_ranges(file), hosted) if hosted else []
         ranges_by_path = {file.path: found for file, found in zip(hosted, ranges, strict=True)}
-        for file in files:
-            hosts = ranges_by_path.get(file.path, ())
-            size = max(self.min_split_size, min(goal, file.block_size))
-            if file.size <= size or not self.is_splittable(file):
-                splits.append(FileSplit(file, 0, file.size, _main_hosts(hosts, 0, file.size)))
-            else:
+        async for some in pacer.portions(files):
+            for file in some:
+                hosts = ranges_by_path.get(file.path, ())
+                size = max(self.min_split_size, min(goal, file.block_size))
+                if file.size <= size or not self.is_splittable(file):
+                    splits.append(FileSplit(file, 0, file.size, _main_hosts(hosts, 0, file.size)))
+                    continue
                 for start, length in _cut(file.size, size):
                     splits.append(FileSplit(file, start, length, _main_hosts(hosts, start, start + length)))
                     await pacer.pause()
-            if pacer.due:
-                await pacer.pause()
         return splits
 
     def blocks(self, split: FileSplit) -> Blocks:

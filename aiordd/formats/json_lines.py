@@ -58,7 +58,9 @@ class JsonLinesInputFormat(EncodedInputFormat[Any]):
         async with aclosing(self.frames(split, Lines())) as frames:
             async for offset, frame in frames:
                 lines = frame.splitlines(keepends=True) if b"\r" in frame else BytesIO(frame).readlines()
-                yield self._at_once(lines) or await self._line_by_line(split.path, offset, number, lines, task)
+                yield self._at_once(lines) or await self._line_by_line(
+                    split.path, offset, number, lines, task
+                )
                 number = number and number + len(lines)
 
     def _at_once(self, lines: list[bytes]) -> list[Any] | None:

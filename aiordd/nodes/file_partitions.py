@@ -24,13 +24,13 @@ class FilePartition(Partition):
     def __reduce__(self) -> tuple[Any, ...]:
         # As tuples, since the pickler of parcels makes three Python calls for every other object.
         if all(type(split) is FileSplit for split in self.splits):
-            rows = [(tuple(s.file), s.start, s.length, s.hosts) for s in self.splits]
+            rows = [(split.file[:], split[1:]) for split in self.splits]
             return _from_rows, (self.index, rows)
         return FilePartition, (self.index, self.splits)
 
 
 def _from_rows(index: int, rows: Sequence[Any]) -> FilePartition:
-    return FilePartition(index, [FileSplit(File._make(file), *rest) for file, *rest in rows])
+    return FilePartition(index, [FileSplit(File(*file), *rest) for file, rest in rows])
 
 
 def default_count(size: int, parallelism: int) -> int:
@@ -40,18 +40,18 @@ def default_count(size: int, parallelism: int) -> int:
 
 
 async def partitions_for(splits: Sequence[Any], wanted: int, parallelism: int) -> list[FilePartition]:
-    few = max(wanted, 4 * parallelism)
-    if len(splits) > max(few, _FEW_SPLITS) and all(isinstance(split, FileSplit) for split in splits):
-        groups = await _packed(splits, few)
+    if len(splits) > max(wanted, 4 * parallelism, _FEW_SPLITS) and set(map(type, splits)) == {FileSplit}:
+        groups = await _packed(splits, wanted, parallelism)
     else:
         groups = [[split] for split in splits]
     return [FilePartition(index, group) for index, group in enumerate(groups)]
 
 
-async def _packed(splits: Sequence[FileSplit], count: int) -> list[list[FileSplit]]:
+async def _packed(splits: Sequence[FileSplit], wanted: int, parallelism: int) -> list[list[FileSplit]]:
     """Groups neighbouring small files, keeping the order. The splits of a larger file stay apart."""
-    # With room for the file that straddles each boundary, or a last few would need a task of their own.
     costs = [split.length + _OPENING for split in splits]
+    count = max(wanted, default_count(sum(costs), parallelism))
+    # With room for the file that straddles each boundary, or a last few would need a task of their own.
     capacity = min(BLOCK_SIZE, sum(costs) // count + sum(costs) // len(costs))
     groups: list[list[FileSplit]] = []
     room, pacer = 0, Pacer()

@@ -1,7 +1,7 @@
 """A dataset read from files through an InputFormat: the job of Spark's HadoopRDD."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import repeat
 from typing import Any, TypeVar
 
@@ -14,13 +14,13 @@ from aiordd.core.task import InputFile, TaskContext
 from aiordd.formats.input import FileSplit, InputFormat
 from aiordd.nodes.file_partitions import FilePartition, default_count, partitions_for
 from aiordd.storage.addresses import Address
-from aiordd.storage.filesystems import KB, File
+from aiordd.storage.filesystems import KB, MB, File
 from aiordd.storage.listing import list_files
 from aiordd.storage.requests import for_each
 
 T = TypeVar("T")
 
-_SMALL_FILE, _FETCHED_TOGETHER = 128 * KB, 64
+_SMALL_FILE, _FETCHED_BYTES = 128 * KB, 4 * MB
 
 
 class SplitsNode(Node[T]):
@@ -47,8 +47,8 @@ class SplitsNode(Node[T]):
         return [host for host, _ in hosts.most_common(3)]
 
     async def compute_batches(self, split: FilePartition, task: TaskContext) -> Batches[T]:
-        for start in range(0, len(split.splits), _FETCHED_TOGETHER):
-            for piece in await _with_small_files_fetched(split.splits[start : start + _FETCHED_TOGETHER]):
+        for pieces in _fetched_together(split.splits):
+            for piece in await _with_small_files_fetched(pieces):
                 if isinstance(piece, FileSplit):
                     task.input_file = InputFile(piece.file.path, piece.start, piece.length)
                 batches = self.input_format.read_batches(piece, task)
@@ -105,14 +105,23 @@ class FilesNode(SplitsNode[T]):
         return files or []
 
 
+def _fetched_together(splits: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    """Few at first, for a reader that wants only some records."""
+    largest = min(max(split.length for split in splits), _SMALL_FILE) if len(splits) > 1 else 0
+    start, count = 0, 16
+    while start < len(splits):
+        yield splits[start : start + count]
+        start, count = start + count, min(8 * count, _FETCHED_BYTES // (largest + KB))
+
+
 async def _with_small_files_fetched(splits: Sequence[Any]) -> Sequence[Any]:
     """Fetches a packed partition's small files together, since waiting for each would dominate."""
     if len(splits) == 1:
         return splits
     system, fetched = splits[0].file.system, list(splits)
-    small = [i for i, s in enumerate(splits) if s.file.system is system and 0 < s.file.size <= _SMALL_FILE]
-    for i, content in zip(small, await system.read_whole([splits[i].file for i in small]), strict=True):
-        # `dataclasses.replace` would cost as much as reading the file.
-        fetched[i] = object.__new__(type(splits[i]))
-        vars(fetched[i]).update(vars(splits[i]), file=splits[i].file.holding(content))
+    small = {
+        i: s.file for i, s in enumerate(splits) if s.file.system is system and 0 < s.file.size <= _SMALL_FILE
+    }
+    for (i, file), content in zip(small.items(), await system.read_whole(list(small.values())), strict=True):
+        fetched[i] = FileSplit(file.holding(content), *splits[i][1:])
     return fetched

@@ -45,7 +45,7 @@ class File(NamedTuple):
         return f"File({self.path!r}, size={self.size})"  # `name` may hold credentials.
 
     def holding(self, content: bytes) -> File:
-        return File._make((*self[:-1], content))
+        return File(*self[:-1], content)
 
     async def read(self, start: int = 0, end: int | None = None) -> bytes:
         """The stored bytes from `start` up to `end`, which stops at the listed size."""

@@ -69,13 +69,9 @@ class _Listing:
     async def _gather(self, entries: Sequence[Entry], files: dict[str, Entry]) -> list[str]:
         """Adds the files among `entries` to `files`, and returns the folders."""
         folders: dict[str, None] = {}
-        for entry in entries:
-            if entry.is_folder:
-                folders[entry.name] = None
-            else:
-                files[entry.name] = entry
-            if self._pacer.due:
-                await self._pacer.pause()
+        async for some in self._pacer.portions(entries):
+            folders |= {entry.name: None for entry in some if entry.is_folder}
+            files |= {entry.name: entry for entry in some if not entry.is_folder}
         return list(folders)
 
     async def _expand_pattern(self) -> list[Entry]:
@@ -114,14 +110,14 @@ class _Listing:
         matches, fits = [], re.compile(translate(pattern)).match
         for folder, children in zip(folders, await for_each(self._system.children, folders), strict=True):
             hidden = set()
-            for child in children:
-                name = child.base
-                if name.startswith(_HIDDEN):
-                    hidden.add(name)
-                if (name not in hidden or pattern.startswith(_HIDDEN)) and (name == pattern or fits(name)):
-                    matches.append(child)
-                if self._pacer.due:
-                    await self._pacer.pause()
+            async for some in self._pacer.portions(children):
+                for child in some:
+                    if (name := child.base).startswith(_HIDDEN):
+                        hidden.add(name)
+                        if not pattern.startswith(_HIDDEN):
+                            continue
+                    if pattern in ("*", name) or fits(name):
+                        matches.append(child)
             if whole and SUCCESS not in hidden and hidden & {TEMPORARY, COMMITTING}:
                 raise _unfinished(self._system.path_of(folder), COMMITTING in hidden)
         return matches

@@ -6,15 +6,17 @@ import stat
 import zlib
 from collections.abc import AsyncIterable, Sequence
 from contextlib import AsyncExitStack, suppress
+from operator import attrgetter
 
 from aiordd.core.lifetimes import finish
 from aiordd.storage.file_errors import changed
 from aiordd.storage.filesystems import KB, MB, Entry, File, FileSystem
 
-_SAMPLE, _ONE_READ = 2 * KB, 16 * KB
+# A file up to this size is known by a checksum of all of it, which costs less than its status.
+_TINY = 8 * KB
 # Opening a pipe would otherwise wait for a writer.
 _READING = os.O_RDONLY | os.O_NONBLOCK
-_FILES_PER_CALL = 256
+_FILES_PER_CALL = 1024
 
 
 class LocalFileSystem(FileSystem):
@@ -45,13 +47,10 @@ class LocalFileSystem(FileSystem):
     def _describe(self, entry: Entry) -> File:
         descriptor = os.open(entry.name, _READING)
         try:
-            status = os.fstat(descriptor)
-            if not stat.S_ISREG(status.st_mode):
-                raise OSError(f"{entry.name} is a pipe or a device; copy its data to a file first")
-            version = (status.st_ino, status.st_mtime_ns, _checksum_of_ends(descriptor, status.st_size))
+            size, version = _size_and_version(descriptor, entry.name)
         finally:
             os.close(descriptor)
-        return File(entry.name, status.st_size, self, entry.name, version)
+        return File(entry.name, size, self, entry.name, version)
 
     async def read(self, file: File, start: int, end: int) -> bytes:
         return await asyncio.to_thread(_read, file, start, end)
@@ -96,14 +95,15 @@ class LocalFileSystem(FileSystem):
 def _children(folder: str) -> list[Entry]:
     try:
         with os.scandir(folder) as found:
-            return sorted(Entry(item.path, item.is_dir()) for item in found if not _leads_back(item, folder))
+            items = [item for item in found if not (item.is_symlink() and _leads_back(item, folder))]
+        return [Entry(item.path, item.is_dir()) for item in sorted(items, key=attrgetter("name"))]
     except (FileNotFoundError, NotADirectoryError):
         return []
 
 
 def _leads_back(item: os.DirEntry[str], folder: str) -> bool:
     """Whether `item` links to a folder on the way to it, whose files would be read again and again."""
-    if not (item.is_symlink() and item.is_dir()):
+    if not item.is_dir():
         return False
     while not os.path.samefile(item, folder):
         if folder == (folder := os.path.dirname(folder)):
@@ -111,18 +111,33 @@ def _leads_back(item: os.DirEntry[str], folder: str) -> bool:
     return True
 
 
+def _size_and_version(descriptor: int, name: str) -> tuple[int, object]:
+    try:
+        size = os.lseek(descriptor, 0, os.SEEK_END)
+    except OSError:
+        size = 0
+    if 0 < size <= _TINY:
+        return size, zlib.crc32(os.pread(descriptor, size, 0))
+    status = os.fstat(descriptor)
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError(f"{name} is a pipe or a device; copy its data to a file first")
+    return status.st_size, (status.st_ino, status.st_mtime_ns, _checksum_of_ends(descriptor, status.st_size))
+
+
 def _checksum_of_ends(descriptor: int, size: int) -> int:
     """Tells a file that was appended to from one that was rewritten, longer, in place."""
-    if size <= _ONE_READ:
-        return _checksum(os.pread(descriptor, size, 0))
-    half = _SAMPLE // 2
-    return _checksum(os.pread(descriptor, half, 0) + os.pread(descriptor, half, size - half))
+    length = min(size, KB)
+    return zlib.crc32(os.pread(descriptor, length, 0) + os.pread(descriptor, length, size - length))
 
 
-def _checksum(content: bytes) -> int:
-    """As `_checksum_of_ends`, for a file that has been read."""
-    half = _SAMPLE // 2
-    return zlib.crc32(content if len(content) <= _SAMPLE else content[:half] + content[-half:])
+def _is_as_listed(descriptor: int, file: File) -> bool:
+    status = os.fstat(descriptor)
+    inode, modified, checksum = file.version
+    return bool(
+        status.st_ino == inode
+        and (status.st_size > file.size or (status.st_size, status.st_mtime_ns) == (file.size, modified))
+        and _checksum_of_ends(descriptor, file.size) == checksum
+    )
 
 
 def _read(file: File, start: int, end: int) -> bytes:
@@ -131,22 +146,22 @@ def _read(file: File, start: int, end: int) -> bytes:
     except FileNotFoundError:
         raise _not_here(file.name) from None
     try:
-        data, length = b"", end - start
-        while len(data) < length and (more := os.pread(descriptor, length - len(data), start + len(data))):
-            data += more
-        status = os.fstat(descriptor)
-        inode, modified, checksum = file.version
-        found = _checksum(data) if length == file.size else _checksum_of_ends(descriptor, file.size)
-        if (
-            status.st_ino != inode
-            or status.st_size < file.size
-            or (status.st_size == file.size and status.st_mtime_ns != modified)
-            or len(data) != length
-            or found != checksum
-        ):
-            raise changed(file.path)
+        if type(file.version) is int:
+            whole = _read_range(descriptor, 0, file.size)
+            data, intact = whole[start:end], zlib.crc32(whole) == file.version
+        else:
+            data, intact = _read_range(descriptor, start, end), _is_as_listed(descriptor, file)
     finally:
         os.close(descriptor)
+    if not intact or len(data) != end - start:
+        raise changed(file.path)
+    return data
+
+
+def _read_range(descriptor: int, start: int, end: int) -> bytes:
+    data, length = b"", end - start
+    while len(data) < length and (more := os.pread(descriptor, length - len(data), start + len(data))):
+        data += more
     return data
 
 

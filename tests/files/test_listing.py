@@ -98,20 +98,23 @@ async def test_many_small_files_are_packed_in_order(ctx, write, tmp_path):
     assert await rdd.collect() == [(path, str(n)) for n, path in enumerate(paths)]
 
 
-async def test_an_appended_file_is_read_to_its_listed_size(ctx, write):
-    path = write("log", "a\nb\n")
-    rdd = ctx.text_file(path)
+# Tiny files and others are checked in different ways.
+@pytest.mark.parametrize("times", [1, 5000])
+async def test_an_appended_file_is_read_to_its_listed_size(ctx, write, times):
+    path = write("log", "a\nb\n" * times)
+    rdd = ctx.text_file(path, 3)
     await rdd.count()
     with path.open("a") as file:
         file.write("c\n")
-    assert await rdd.collect() == ["a", "b"]
+    assert await rdd.collect() == ["a", "b"] * times
 
 
+@pytest.mark.parametrize("times", [1, 5000])
 @pytest.mark.parametrize("content", ["a\n", "x\ny\n", "x\ny\nz\n"])
-async def test_a_rewritten_file_is_an_error(ctx, write, content):
-    rdd = ctx.text_file(write("log", "a\nb\n"))
+async def test_a_rewritten_file_is_an_error(ctx, write, content, times):
+    rdd = ctx.text_file(write("log", "a\nb\n" * times), 3)
     await rdd.count()
-    write("log", content)
+    write("log", content * times)
     with pytest.raises(FileChangedError, match="log was replaced"):
         await rdd.collect()
 
