@@ -33,7 +33,7 @@ _PLANS = ("aiordd.core", "aiordd.nodes", "aiordd.formats", "aiordd.shuffle")
 _LIVE = ("aiordd.", "asyncio.", "anyio.", "logging")
 # Attributes of the engine's objects that differ between runs, and do not shape the records.
 _INCIDENTAL = frozenset(
-    {"ledger", "id", "writer", "dependencies", "width", "max_width", "hosts", "_parallelism"}
+    {"ledger", "id", "packed", "writer", "dependencies", "width", "max_width", "hosts", "_parallelism"}
     | {"frames", "_frames", "_framer", "_pickled"}
 )
 _DATA_AT_ONCE = 256

@@ -2,25 +2,20 @@
 
 import copy
 import heapq
-from collections import Counter
 from collections.abc import Callable
 from contextlib import aclosing
 from typing import Any
 
 from aiordd.core.batches import Batches
 from aiordd.core.dependency import Aggregator
-from aiordd.core.keys import dict_keys, unusable_key
+from aiordd.core.keys import dict_keys
 from aiordd.core.node import Node, Partition
 from aiordd.core.partitioner import ordering_keys, refuse_nan
 from aiordd.core.task import TaskContext
 from aiordd.fusion.loop import NOTHING, Sink
-from aiordd.nodes.shuffled import combined_pieces
+from aiordd.nodes.map_side import combined_pieces
 from aiordd.nodes.steps import feed
 from aiordd.nodes.unary import Unary, beside
-from aiordd.shuffle.tables import columns_of
-
-# Distinct values that one task counts before it passes them on.
-_COUNTED_AT_ONCE = 1 << 19
 
 
 class Head(Unary[Any]):
@@ -92,23 +87,3 @@ class Combined(Unary[tuple[Any, Any]]):
             async for piece in pieces:
                 dict_keys(piece.keys)
                 yield list(zip(piece.keys, piece.values, strict=True))
-
-
-class Frequencies(Unary[tuple[Any, int]]):
-    async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[tuple[Any, int]]:
-        counts: Counter[Any] = Counter()
-        async with self.read(split, task) as batches:
-            while True:
-                batch = await anext(batches, None)
-                try:
-                    counts.update(batch)
-                except TypeError as error:
-                    dict_keys(batch or ())
-                    raise unusable_key(object, f"is not hashable ({error})") from None
-                if batch is None or len(counts) > _COUNTED_AT_ONCE:
-                    for keys, totals in columns_of(counts):
-                        dict_keys(keys)
-                        yield list(zip(keys, totals, strict=True))
-                    counts.clear()
-                if batch is None:
-                    return

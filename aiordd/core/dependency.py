@@ -110,6 +110,8 @@ class ShuffleDependency(Dependency):
         # Places keys in segments. There may be several to a partition: see nodes/segments.py.
         self.segmenter = partitioner
         self.segments_are_adjacent = False
+        # The parent's pairs, if they had to be computed before they could be placed.
+        self.packed: Node[Any] | None = None
         # The node that writes the map side. The scheduler makes it.
         self.writer: Node[Any] | None = None
 
@@ -129,4 +131,4 @@ class ShuffleDependency(Dependency):
         return task.own(unbatched(self.batches(split, task)))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "writer": None}
+        return {**vars(self), "packed": None, "writer": None}

@@ -7,6 +7,7 @@ whose hash is the same everywhere. Keys are handled a column at a time, so their
 import dataclasses
 import enum
 import numbers
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 from operator import attrgetter, ne
@@ -16,6 +17,8 @@ _PLAIN = frozenset({str, int, bytes, bool})
 # Whose `__hash__` depends on nothing but the value and the seed.
 _TRUSTED_MODULES = frozenset({"collections", "datetime", "uuid", "ipaddress", "pathlib", "pandas"})
 _TRUSTED_HASHES = (str.__hash__, bytes.__hash__, int.__hash__, enum.Enum.__hash__)
+# The source of `portable_hashes` for one plain key, for generated loops.
+PLAIN_HASH = "hash(({0},))"
 _NONE, _NAN, _UNTRUSTED = 0x6E6F6E65, 0x6E616E, 0x6F746872
 
 
@@ -92,6 +95,11 @@ def portable_hashes(keys: Sequence[Any]) -> Iterable[int]:
     return map(hash, zip(_StandIns().of(keys)))
 
 
+def is_plain(kind: type) -> bool:
+    """Whether keys of exactly this type need no check, and have `PLAIN_HASH` as their portable hash."""
+    return kind in _PLAIN
+
+
 def telling_hashes(keys: Sequence[Any]) -> Iterable[int]:
     """`portable_hashes`, for a caller that takes equal hashes for equal keys."""
     stand_ins = _StandIns()
@@ -139,6 +147,16 @@ def dict_keys(keys: Sequence[Any]) -> Sequence[Any]:
     if not stand_ins.saw_nan:
         return keys
     return [key if (form := _without_nan(key)) is key else NanKey(key, form) for key in keys]
+
+
+def count_keys(counts: Any, keys: list[Any]) -> None:
+    """Adds to a dict of counts, and empties `keys`."""
+    try:
+        Counter.update(counts, keys)
+    except TypeError:
+        dict_keys(keys)
+        raise
+    keys.clear()
 
 
 def original_keys(keys: Iterable[Any]) -> list[Any]:

@@ -1,10 +1,29 @@
 """What counts as a (key, value) pair."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 # These unpack into two things too, but never into a key and its value.
 _NEVER_PAIRS = (str, bytes, bytearray, Mapping, Set)
+
+
+class Pairs(Sequence[tuple[Any, Any]]):
+    """A batch held as two columns, from which a fused loop takes pairs without making tuples of them."""
+
+    __slots__ = ("firsts", "seconds")
+
+    def __init__(self, firsts: Sequence[Any], seconds: Sequence[Any]) -> None:
+        self.firsts, self.seconds = firsts, seconds
+
+    def __len__(self) -> int:
+        return len(self.firsts)
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        return zip(self.firsts, self.seconds, strict=True)
+
+    def __getitem__(self, index: Any) -> Any:
+        pair = self.firsts[index], self.seconds[index]
+        return list(zip(*pair, strict=True)) if isinstance(index, slice) else pair
 
 
 def as_pair(record: Any) -> tuple[Any, Any]:

@@ -6,23 +6,31 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import permutations
 from types import CellType, FunctionType
 from typing import Any, Literal, TypeAlias
 
+from aiordd.core.keys import PLAIN_HASH, count_keys
 from aiordd.core.pairs import as_pair
-from aiordd.fusion.inlining import Body, body_of, substitute
+from aiordd.fusion.inlining import Body, body_of, is_pair, only_takes_apart, substitute
 
 StepKind: TypeAlias = Literal[
     "map", "filter", "flat_map", "map_values", "flat_map_values", "foreach", "key_by", "keys", "values"
 ]
-SinkKind: TypeAlias = Literal["records", "take", "rows", "combine", "combine_first", "reduce"]
+SinkKind: TypeAlias = Literal[
+    "records", "take", "rows", "dealt", "combine", "combine_first", "reduce", "fold"
+]
 
 LOOP_FILE = "<fused steps>"
 # An inlined expression keeps its own line number, plus this much for each slot up to its own.
 LINES_PER_SLOT = 1_000_000
 
+# A list up to this long is passed on in one step, and this many keys are counted in one.
+_AT_ONCE = 1024
+
+_SUM = "{0} + {1}"
 _OPERATORS: dict[Any, str] = {
-    operator.add: "{0} + {1}",
+    operator.add: _SUM,
     operator.mul: "{0} * {1}",
     operator.or_: "{0} | {1}",
     operator.and_: "{0} & {1}",
@@ -46,10 +54,11 @@ _Form: TypeAlias = _Inlined | str | None
 
 
 @dataclass(frozen=True)
-class _Program:
+class Program:
     template: FunctionType
     # For each line of the loop, the step that it belongs to.
     lines: list[int]
+    key_variable: str
 
 
 def _form(function: Any, arity: int, inline: bool, in_sink: bool) -> _Form:
@@ -87,6 +96,10 @@ class _Writer:
         self.expressions: dict[str, ast.expr] = {}
         self.statements: dict[str, ast.stmt] = {}
         self.cells: list[str] = []
+        # What is set once, before the loop.
+        self.constants: dict[str, str] = {}
+        self.pauses: list[int] = []
+        self.counts = False
         self.depth = 3
         self.step = 0
         self.record: str | tuple[str, str] = "x"
@@ -98,7 +111,29 @@ class _Writer:
     def loop(self, variable: str, iterable: str) -> None:
         self.line(f"for {variable} in {iterable}:")
         self.depth += 1
+        self.pauses.append(len(self.source))
         self.line("if tick.due: yield")
+
+    def append(self, target: str, item: str, then: str = "") -> None:
+        """A `flat_map` whose list would only be copied, item by item, hands it over whole."""
+        step = self.lines[self.pauses[-1]]
+        if self.pauses[-1] == len(self.source) - 1 and item == f"y{step}":
+            indent = " " * (self.depth - 1)
+            whole = [f"if type(x{step}) is list and len(x{step}) <= {_AT_ONCE}:", f" {target} += x{step}"]
+            whole += [f" {then}", " continue"]
+            self.source[-2:-2] = [indent + text for text in whole]
+            self.lines[-2:-2] = [self.step] * len(whole)
+            self.pauses[-1] += len(whole)
+        self.line(f"{target}.append({item})")
+
+    def count(self, key: str) -> None:
+        """Adding up ones is counting, which the standard library does in C."""
+        self.counts = True
+        self.constants["keys"] = "[]"
+        self.append("keys", key, f"if len(keys) > {_AT_ONCE}: count_keys(state, keys)")
+        for pause in self.pauses:
+            self.source[pause] = self.source[pause].replace("yield", "count_keys(state, keys); yield")
+            self.lines[pause] = self.step
 
     def call(self, slot: int, *arguments: str) -> str:
         form = self.forms[slot]
@@ -125,6 +160,13 @@ class _Writer:
             self.record = f"p{self.step}"
         return self.record
 
+    def argument(self, kind: StepKind) -> str:
+        form = self.forms[self.step]
+        in_parts = isinstance(form, _Inlined) and only_takes_apart(form.body, form.parameters[0])
+        if in_parts and isinstance(self.record, tuple) and kind != "key_by":
+            return ", ".join(self.record)
+        return self.whole()
+
     def pair(self) -> tuple[str, str]:
         if isinstance(self.record, str):
             key, value = f"key{self.step}", f"value{self.step}"
@@ -142,7 +184,11 @@ class _Writer:
         if kind == "map" and isinstance(self.record, tuple) and self.forms[i] in ("{0}[0]", "{0}[1]"):
             self.record = self.record[self.forms[i] == "{0}[1]"]
             return
-        key, argument = self.pair() if kind.endswith("_values") else (None, self.whole())
+        key, argument = self.pair() if kind.endswith("_values") else (None, self.argument(kind))
+        if kind == "map" and (constant := _paired_with(self.forms[i])) is not None:
+            self.constants[f"v{i}"] = constant
+            self.record = argument, f"v{i}"
+            return
         result = self.call(i, argument)
         body = self.expressions.get(f"e{i}")
         if kind == "filter":
@@ -154,8 +200,12 @@ class _Writer:
                 self.line(" if not keep: continue")
                 self.line(" if type(keep) not in settled: refuse_awaitable(keep)")
             return
-        if kind == "map" and isinstance(body, ast.Tuple) and _is_pair(body):
-            self.line(f"k{i}, v{i} = {result}")
+        if kind == "map" and is_pair(body):
+            if (constant := _simple_constant(body.elts[1])) is None:
+                self.line(f"k{i}, v{i} = {result}")
+            else:
+                self.expressions[result], self.constants[f"v{i}"] = body.elts[0], constant
+                self.line(f"k{i} = {result}")
             self.record = f"k{i}", f"v{i}"
             return
         self.line(f"x{i} = {result}")
@@ -175,8 +225,17 @@ class _Writer:
         if kind == "rows":
             key, value = self.pair()
             self.line(f"state.append({key}); state.append({value})")
+        elif kind == "dealt":
+            key, value = self.pair()
+            self.constants |= {"buckets, lane": "state.buckets, state.lane", "ways": "len(buckets)"}
+            self.line(f"if type({key}) is lane: rows = buckets[{PLAIN_HASH.format(key)} % ways]")
+            self.line("else: rows, lane = state.others, None")
+            self.line(f"rows.append({key}); rows.append({value})")
         elif kind in ("combine", "combine_first"):
             key, value = self.pair()
+            if kind == "combine_first" and self.constants.get(value) == "1" and _adds(self.forms[slot]):
+                self.count(key)
+                return
             created = value if kind == "combine_first" else self.call(slot + 1, value)
             if kind == "combine_first" and _returns_first(self.forms[slot]):
                 self.line(f"state.setdefault({key}, {value})")
@@ -186,43 +245,67 @@ class _Writer:
         elif kind == "reduce":
             record = self.whole()
             self.line(f"total = {record} if total is nothing else {self.call(slot, 'total', record)}")
-        else:
+        elif kind == "fold":
+            self.line(f"total = {self.call(slot, 'total', self.whole())}")
+        elif kind == "take":
             self.line(f"state.append({self.whole()})")
-            if kind == "take":
-                self.line("if len(state) >= limit: return")
+            self.line("if len(state) >= limit: return")
+        else:
+            self.append("state", self.whole())
 
 
 def _returns_first(form: _Form) -> bool:
     return isinstance(form, _Inlined) and getattr(form.body.result, "id", None) == form.parameters[0]
 
 
-def _is_pair(body: ast.Tuple) -> bool:
-    return len(body.elts) == 2 and not any(isinstance(item, ast.Starred) for item in body.elts)
+def _adds(form: _Form) -> bool:
+    if not isinstance(form, _Inlined):
+        return form == _SUM
+    return ast.unparse(form.body.result) in (_SUM.format(*names) for names in permutations(form.parameters))
+
+
+def _simple_constant(tree: ast.expr) -> str | None:
+    is_simple = isinstance(tree, ast.Constant) and (tree.value is None or tree.value in (0, 1))
+    return ast.unparse(tree) if is_simple else None
+
+
+def _paired_with(form: _Form) -> str | None:
+    """The constant, if all that a function does is to put one beside its argument."""
+    match form:
+        case _Inlined(Body((), ast.Tuple([ast.Name(name), second])), (parameter,)) if name == parameter:
+            return _simple_constant(second)
+    return None
 
 
 @functools.lru_cache(maxsize=256)
-def _program(kinds: tuple[StepKind, ...], sink: SinkKind, forms: tuple[_Form, ...]) -> _Program:
+def _program(kinds: tuple[StepKind, ...], sink: SinkKind, forms: tuple[_Form, ...], paired: bool) -> Program:
     writer = _Writer(forms)
-    writer.loop("x", "batch")
+    writer.record = ("k", "v") if paired else "x"
+    writer.loop("k, v" if paired else "x", "batch")
     for writer.step, kind in enumerate(kinds):
         writer.apply(kind)
     writer.step = len(kinds)
     writer.sink(sink)
+    if writer.counts:
+        writer.depth = 3
+        writer.line("count_keys(state, keys)")
     fixed = ["tick", "state", "limit", "nothing", "settled", "iterate", "refuse_awaitable", "failed"]
     fixed += [f"{letter}{slot}" for slot in range(len(forms)) for letter in "fg"]
     inlined = [form for form in forms if isinstance(form, _Inlined)]
     built_in = {name for form in inlined for name in form.builtin_names}
     # Defaults, since a local is the fastest kind of variable.
-    defaults = [f"b_{name}={name}" for name in built_in] + ["type=type", "list=list", "len=len"]
+    defaults = [f"b_{name}={name}" for name in built_in] + ["type=type", "list=list", "len=len", "hash=hash"]
+    has_total = sink in ("reduce", "fold")
     head = [
         f"def enclosing({', '.join(dict.fromkeys(writer.cells))}):",
         f" def loop({', '.join(fixed)}, batch, {', '.join(defaults)}):",
         "  " + "".join(f"unchecked{i} = " for i in range(len(kinds))) + "unchecked = True",
-        "  total = state[0]" if sink == "reduce" else "  pass",
+        "  total = state[0]" if has_total else "  pass",
+        *(f"  {name} = {value}" for name, value in writer.constants.items()),
         "  try:",
     ]
     tail = ["  except GeneratorExit: raise", "  except BaseException as error: failed(error)"]
-    tail += ["  state[0] = total"] * (sink == "reduce") + [" return loop"]
+    tail += ["  state[0] = total"] * has_total + [" return loop"]
 
     class Placing(ast.NodeTransformer):
         def visit_Name(self, node: ast.Name) -> ast.expr:
@@ -232,20 +315,21 @@ def _program(kinds: tuple[StepKind, ...], sink: SinkKind, forms: tuple[_Form, ..
             return writer.statements.get(getattr(node.value, "id", "")) or self.generic_visit(node)
 
     tree = Placing().visit(ast.parse("\n".join(head + writer.source + tail)))
-    namespace: dict[str, Any] = {"as_pair": as_pair}
+    namespace: dict[str, Any] = {"as_pair": as_pair, "count_keys": count_keys}
     exec(compile(tree, LOOP_FILE, "exec", dont_inherit=True), namespace)
     template = namespace["enclosing"](*dict.fromkeys(writer.cells))
-    return _Program(template, [0] * (len(head) + 1) + writer.lines)
+    return Program(template, [0] * (len(head) + 1) + writer.lines, writer.record[0])
 
 
 def build_loop(
-    kinds: Sequence[StepKind], sink: SinkKind, functions: Sequence[Any], arities: Sequence[int], inline: bool
-) -> tuple[Callable[..., Any], list[Any], list[int]]:
-    """The loop, the arguments that stand for `functions`, and what each of the loop's lines belongs to."""
+    kinds: Sequence[StepKind], sink: SinkKind, functions: Sequence[Any], *, inline: bool, paired: bool
+) -> tuple[Callable[..., Any], list[Any], Program]:
+    """The loop, the arguments that stand for `functions`, and what explains the loop's failures."""
+    arities = [1] * len(kinds) + [2, 1]
     forms = tuple(
         _form(function, arities[slot], inline, slot >= len(kinds)) for slot, function in enumerate(functions)
     )
-    program = _program(tuple(kinds), sink, forms)
+    program = _program(tuple(kinds), sink, forms, paired)
     cells: dict[str, CellType] = {}
     arguments: list[Any] = []
     for slot, (function, form) in enumerate(zip(functions, forms, strict=True)):
@@ -256,4 +340,4 @@ def build_loop(
     template = program.template
     closure = tuple(cells[name] for name in template.__code__.co_freevars)
     loop = FunctionType(template.__code__, template.__globals__, "loop", template.__defaults__, closure)
-    return loop, arguments, program.lines
+    return loop, arguments, program

@@ -9,7 +9,7 @@ import copy
 import functools
 import linecache
 from types import CodeType, FunctionType
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeGuard, TypeVar
 
 _PLAIN_NODES = (
     *(ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.IfExp, ast.Compare, ast.Call, ast.keyword, ast.Starred),
@@ -123,6 +123,28 @@ def body_of(function: object, arity: int) -> Body | None:
     return _verified_body(code, code.co_filename, modules)
 
 
+def _member(node: ast.AST) -> int | None:
+    match node:
+        case ast.Subscript(ast.Name(), ast.Constant(int(index))) if index in (0, 1):
+            return int(index)
+    return None
+
+
+def only_takes_apart(body: Body, name: str) -> bool:
+    """Whether `body` uses nothing of the pair `name` but its members, so that it need not be made."""
+    nodes = [node for tree in (*body.assignments, body.result) for node in ast.walk(tree)]
+    harmless = {node.value for node in nodes if isinstance(node, ast.Subscript) and _member(node) is not None}
+    for assignment in body.assignments:
+        if all(is_pair(target) for target in assignment.targets):
+            harmless.add(assignment.value)
+    return all(node in harmless for node in nodes if isinstance(node, ast.Name) and node.id == name)
+
+
+def is_pair(tree: ast.AST | None) -> TypeGuard[ast.Tuple]:
+    members = tree.elts if isinstance(tree, ast.Tuple) else []
+    return len(members) == 2 and not any(isinstance(member, ast.Starred) for member in members)
+
+
 def substitute(body: Tree, names: dict[str, str], line_offset: int) -> Tree:
     """A copy of `body` in which each name is replaced by the source given for it."""
 
@@ -134,6 +156,11 @@ def substitute(body: Tree, names: dict[str, str], line_offset: int) -> Tree:
             if isinstance(replacement, ast.Name):
                 replacement.ctx = node.ctx
             return replacement
+
+        def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+            index = _member(node)
+            self.generic_visit(node)
+            return node.value.elts[index] if index is not None and is_pair(node.value) else node
 
     copied: Tree = Substitution().visit(copy.deepcopy(body))
     return ast.increment_lineno(copied, line_offset)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from aiordd.core.errors import Origin, as_failure
 from aiordd.core.keys import unusable_key
+from aiordd.core.pairs import Pairs
 from aiordd.core.refill import RefillGuard
 from aiordd.core.task import TaskContext
 from aiordd.fusion.codegen import LINES_PER_SLOT, SinkKind, StepKind, build_loop
@@ -29,15 +30,17 @@ class Operation(NamedTuple):
     origin: Origin
 
 
-@dataclass
+@dataclass(eq=False)
 class Sink:
-    """Where records end up: a list, a dict of combined values, or `[total]`."""
+    """Where records end up: a list, a `Dealer`, a dict of combined values, or `[total]`."""
 
     kind: SinkKind
     state: Any
     # Merges two things, and then, if there is one, makes a combiner of a value.
     functions: Sequence[Callable[..., Any]] = ()
     limit: int = 0
+    # While it is set, batches that begin go there instead.
+    detour: "Sink | None" = None
 
 
 def refuse_awaitable(result: object) -> bool:
@@ -57,28 +60,30 @@ class FusedLoop:
         self._sink = sink
         self._task = task
         self._index = index
-        self._functions = [*(operation.function for operation in operations), *sink.functions]
         self._guards: dict[int, RefillGuard] = {}
         self._seen = 0
-        self._build(inline=False)
+        self._form: tuple[Sink, bool, bool] | None = None
 
-    def _build(self, *, inline: bool) -> None:
-        sink = self._sink
+    def _build(self, sink: Sink, inline: bool, paired: bool) -> None:
+        self._functions = [*(operation.function for operation in self._operations), *sink.functions]
         kinds = [operation.kind for operation in self._operations]
-        arities = [1] * len(kinds) + [2, 1][: len(sink.functions)]
-        self._inlined = inline
-        built = build_loop(kinds, sink.kind, self._functions, arities, inline)
-        self._loop, self._arguments, self._lines = built
+        kind = "fold" if sink.kind == "reduce" and sink.state[0] is not NOTHING else sink.kind
+        built = build_loop(kinds, kind, self._functions, inline=inline, paired=paired)
+        self._loop, self._arguments, self._program = built
 
-    def slices(self, batch: Iterable[Any], count: int) -> Iterator[None]:
+    def slices(self, batch: Sequence[Any]) -> Iterator[None]:
         """Feeds `batch` to the sink, yielding whenever the time slice is over, and at the end."""
-        self._seen += count
+        self._seen += (count := len(batch))
         for guard in self._guards.values():
             guard.spot_check()
-        if not self._inlined and self._seen > _INLINE_AFTER:
-            self._build(inline=True)
-        sink, ticker, user_code = self._sink, self._task.clock, self._task.user_code
-        records, left = iter(batch), count if self._operations else 0
+        records = unread = iter(batch.firsts if type(batch) is Pairs else batch)
+        if type(batch) is Pairs:
+            records = zip(unread, batch.seconds, strict=True)
+        sink = self._sink.detour or self._sink
+        if (form := (sink, self._seen > _INLINE_AFTER, records is not unread)) != self._form:
+            self._form = form
+            self._build(*form)
+        ticker, user_code, left = self._task.clock, self._task.user_code, count if self._operations else 0
         helpers = (NOTHING, _SETTLED, self._iterate, refuse_awaitable, self._failed)
         running = self._loop(ticker, sink.state, sink.limit, *helpers, *self._arguments, records)
         while True:
@@ -86,7 +91,7 @@ class FusedLoop:
             with user_code:
                 finished = next(running, True)
             if left:
-                self._task.metrics.records_processed += left - (left := length_hint(records))
+                self._task.metrics.records_processed += left - (left := length_hint(unread))
             yield
             if finished:
                 return
@@ -107,9 +112,9 @@ class FusedLoop:
             step = slot - 1
             error.with_traceback(_frame_of(self._functions[step], line, entry.tb_next))
         else:
-            step = self._lines[line]
+            step = self._program.lines[line]
             if step == len(self._operations) and entry.tb_next is None and "unhashable" in str(error):
-                failure = _unhashable(entry.tb_frame.f_locals) or error
+                failure = _unhashable(entry.tb_frame.f_locals.get(self._program.key_variable)) or error
         if not isinstance(failure, asyncio.CancelledError):
             failure = as_failure(failure)
         if step < len(self._operations):
@@ -117,13 +122,11 @@ class FusedLoop:
         raise failure from failure.__cause__
 
 
-def _unhashable(variables: dict[str, Any]) -> TypeError | None:
-    for name, value in variables.items():
-        if name.startswith("k") and name[-1].isdigit():
-            try:
-                hash(value)
-            except TypeError as error:
-                return unusable_key(type(value), f"is not hashable ({error})")
+def _unhashable(key: object) -> TypeError | None:
+    try:
+        hash(key)
+    except TypeError as error:
+        return unusable_key(type(key), f"is not hashable ({error})")
     return None
 
 

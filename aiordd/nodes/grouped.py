@@ -1,4 +1,4 @@
-"""Groups one or more parents by key. Joins and set operations are steps over this."""
+"""Brings one or more parents together by key: as groups, which set operations build on, or joined."""
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -9,12 +9,14 @@ from aiordd.core.dependency import OneToOneDependency, Serializer, ShuffleDepend
 from aiordd.core.node import Node, Partition, RunJob, numbered
 from aiordd.core.partitioner import Partitioner
 from aiordd.core.task import TaskContext
-from aiordd.nodes.bounds import sampled
+from aiordd.nodes.map_side import pieces_of_pairs
 from aiordd.nodes.segments import choose_segments
-from aiordd.nodes.shuffled import pieces_of_pairs
 from aiordd.shuffle.aggregating import aggregate
+from aiordd.shuffle.joining import Join
 from aiordd.shuffle.pieces import Piece, read_pieces
 from aiordd.shuffle.tables import GroupTable
+
+Pieces = AsyncGenerator[Piece, None]
 
 
 class Grouped(Node[tuple[Any, Any]]):
@@ -30,7 +32,7 @@ class Grouped(Node[tuple[Any, Any]]):
         self.dependencies = [
             OneToOneDependency(parent)
             if parent.partitioner == partitioner
-            else ShuffleDependency(sampled(parent, partitioner), partitioner, serializer=serializer)
+            else ShuffleDependency(parent, partitioner, serializer=serializer)
             for parent in parents
         ]
 
@@ -40,22 +42,54 @@ class Grouped(Node[tuple[Any, Any]]):
     async def get_partitions(self) -> Sequence[Partition]:
         return numbered(self.count)
 
-    async def _pieces(self, split: Partition, segment: int, task: TaskContext) -> AsyncGenerator[Piece, None]:
-        for side, link in enumerate(self.dependencies):
-            async with aclosing(
-                read_pieces(link, segment, task, side)
-                if isinstance(link, ShuffleDependency)
-                else pieces_of_pairs(link.parent, split, task, side)
-            ) as pieces:
-                async for piece in pieces:
-                    yield piece
+    def _side(self, side: int, split: Partition, segment: int, task: TaskContext, label: int = 0) -> Pieces:
+        link = self.dependencies[side]
+        if isinstance(link, ShuffleDependency):
+            return read_pieces(link, segment, task, label)
+        return pieces_of_pairs(link.parent, split, task, label)
+
+    async def _segment(self, split: Partition, segment: int, task: TaskContext) -> Batches[tuple[Any, Any]]:
+        sides = len(self.dependencies)
+
+        async def in_turn() -> Pieces:
+            for side in range(sides):
+                async with aclosing(self._side(side, split, segment, task, side)) as pieces:
+                    async for piece in pieces:
+                        yield piece
+
+        async with (
+            aclosing(in_turn()) as pieces,
+            aclosing(aggregate(pieces, lambda: GroupTable(sides), task)) as batches,
+        ):
+            async for batch in batches:
+                yield batch
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[tuple[Any, Any]]:
-        link, sides = self.dependencies[0], len(self.dependencies)
+        link = self.dependencies[0]
         for segment in link.segments(split.index) if isinstance(link, ShuffleDependency) else [split.index]:
-            async with (
-                aclosing(self._pieces(split, segment, task)) as pieces,
-                aclosing(aggregate(pieces, lambda: GroupTable(sides), task)) as batches,
-            ):
+            async with aclosing(self._segment(split, segment, task)) as batches:
                 async for batch in batches:
                     yield batch
+
+
+class Joined(Grouped):
+    """A row for each left and right value of a key, without grouping the left ones."""
+
+    def __init__(
+        self,
+        parents: Sequence[Node[Any]],
+        partitioner: Partitioner,
+        serializer: Serializer | None,
+        join: Join,
+    ) -> None:
+        super().__init__(parents, partitioner, serializer)
+        self.join = join
+
+    async def _segment(self, split: Partition, segment: int, task: TaskContext) -> Batches[tuple[Any, Any]]:
+        async with (
+            aclosing(self._side(0, split, segment, task)) as left,
+            aclosing(self._side(1, split, segment, task)) as right,
+            aclosing(self.join.rows(left, right, task)) as batches,
+        ):
+            async for batch in batches:
+                yield batch

@@ -1,13 +1,10 @@
 """The small functions from which the keyed and set operations are put together."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
-from itertools import product
+from collections.abc import Callable, Sequence
 from typing import Any
 
 Groups = tuple[Sequence[Any], Sequence[Any]]
-
-_NOBODY = [None]
 
 
 def as_both(record: Any) -> tuple[Any, Any]:
@@ -18,30 +15,12 @@ def as_key(record: Any) -> tuple[Any, None]:
     return (record, None)
 
 
+def with_one(record: Any) -> tuple[Any, int]:
+    return (record, 1)
+
+
 def first_of(first: Any, second: Any) -> Any:
     return first
-
-
-def inner(groups: Groups) -> Iterable[tuple[Any, Any]]:
-    left, right = groups
-    return product(left, right) if type(left) is type(right) is list else _lazy_product(left, right)
-
-
-def _lazy_product(left: Sequence[Any], right: Sequence[Any]) -> Iterable[tuple[Any, Any]]:
-    # `product` would read spilled values into memory.
-    return ((a, b) for a in left for b in right)
-
-
-def left_outer(groups: Groups) -> Iterable[tuple[Any, Any]]:
-    return inner((groups[0], groups[1] or _NOBODY))
-
-
-def right_outer(groups: Groups) -> Iterable[tuple[Any, Any]]:
-    return inner((groups[0] or _NOBODY, groups[1]))
-
-
-def full_outer(groups: Groups) -> Iterable[tuple[Any, Any]]:
-    return inner((groups[0] or _NOBODY, groups[1] or _NOBODY))
 
 
 def only_left(groups: Groups) -> Sequence[Any]:

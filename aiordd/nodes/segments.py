@@ -11,7 +11,7 @@ from aiordd.core.node import RunJob
 from aiordd.core.partitioner import HashPartitioner, RangePartitioner
 from aiordd.nodes.bounds import sample_bounds
 
-_INPUT_BYTES_PER_SEGMENT = 512 * 1024
+_INPUT_BYTES_PER_SEGMENT = 256 * 1024
 _MOST_SEGMENTS = 256
 
 
@@ -29,7 +29,7 @@ async def choose_segments(links: Sequence[Dependency], run_job: RunJob, *, group
         ascending, key = partitioner.ascending, partitioner.key
         if type(partitioner) is not RangePartitioner or ordering != KeyOrdering(ascending, key):
             each = 1
-        bounds = await sample_bounds(shuffle.parent, key, partitions * each, run_job)
+        bounds = await sample_bounds(shuffle, key, partitions * each, run_job)
         if partitioner.bounds is None:  # Or another shuffle that shares it got there first.
             partitioner.bounds = bounds[each - 1 :: each]
             if each > 1:

@@ -1,6 +1,6 @@
-"""The two ends of a shuffle."""
+"""Nodes that read one shuffle."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from contextlib import aclosing
 from itertools import cycle, islice
 from typing import Any
@@ -10,86 +10,13 @@ from aiordd.core.dependency import Aggregator, KeyOrdering, Serializer, ShuffleD
 from aiordd.core.node import Node, Partition, RunJob, numbered
 from aiordd.core.partitioner import Partitioner
 from aiordd.core.task import TaskContext
-from aiordd.fusion.loop import Sink
-from aiordd.nodes.bounds import sampled
+from aiordd.nodes.map_side import pieces_of_pairs
 from aiordd.nodes.sampling import generator
 from aiordd.nodes.segments import choose_segments
-from aiordd.nodes.steps import feed
 from aiordd.nodes.unary import Unary
 from aiordd.shuffle.aggregating import aggregate
-from aiordd.shuffle.pieces import Piece, encoder, read_pieces
-from aiordd.shuffle.scatter import Scatter
-from aiordd.shuffle.tables import VALUES, CombineTable, columns_of, value_sink
-from aiordd.storage.blocks import Output
-from aiordd.storage.memory import Holding
-
-_ENTRY_BYTES = 160
-
-
-async def pieces_of_pairs(
-    node: Node[Any], split: Partition, task: TaskContext, side: int = 0
-) -> AsyncGenerator[Piece, None]:
-    rows: list[Any] = []
-    async with aclosing(feed(node, split, task, Sink("rows", rows))) as slices:
-        async for _ in slices:
-            if rows:
-                piece = Piece.of_rows(rows, side=side)
-                rows.clear()
-                yield piece
-
-
-async def combined_pieces(
-    node: Node[Any], aggregator: Aggregator, split: Partition, task: TaskContext
-) -> AsyncGenerator[Piece, None]:
-    """Combines as much as fits in memory at a time, so a key may come more than once."""
-    table: dict[Any, Any] = {}
-    entries = 0
-    with Holding(task.workspace.budget) as holding:
-        async with aclosing(feed(node, split, task, value_sink(aggregator, table))) as slices:
-            async for _ in slices:
-                grown, entries = len(table) - entries, len(table)
-                if holding.must_spill(grown * _ENTRY_BYTES):
-                    for keys, values in columns_of(table):
-                        yield Piece(keys, values, 0)
-                    table.clear()
-                    entries = 0
-                    holding.spilled()
-        for keys, values in columns_of(table):
-            yield Piece(keys, values, 0)
-
-
-class ShuffleWriter(Unary[Output]):
-    """The map side. Its one record is the block that it wrote."""
-
-    def __init__(self, dependency: ShuffleDependency) -> None:
-        super().__init__(dependency.parent)
-        self.target = dependency.segmenter
-        self.aggregator = dependency.aggregator if dependency.map_side_combine else None
-        self.serializer = dependency.serializer
-
-    async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Output]:
-        count = self.target.num_partitions
-        with task.workspace.create_output(count) as block:
-
-            def write(segment: int, frame: bytes, records: int) -> None:
-                block.write(segment, frame)
-                task.metrics.records_written += records
-                task.metrics.bytes_written += len(frame)
-
-            scatter = Scatter(count, 2, write, task, encoder(self.serializer))
-            async with aclosing(
-                pieces_of_pairs(self.parent, split, task)
-                if self.aggregator is None
-                else combined_pieces(self.parent, self.aggregator, split, task)
-            ) as pieces:
-                async for piece in pieces:
-                    with task.user_code:
-                        targets = self.target.get_partitions(piece.keys)
-                    await scatter.add(targets, piece.keys, piece.values)
-                    await task.pause()
-            await scatter.flush()
-            output = block.finish()
-        yield [output]
+from aiordd.shuffle.pieces import read_pieces
+from aiordd.shuffle.tables import VALUES, CombineTable
 
 
 class Shuffled(Node[tuple[Any, Any]]):
@@ -104,8 +31,7 @@ class Shuffled(Node[tuple[Any, Any]]):
         serializer: Serializer | None = None,
     ) -> None:
         combines = aggregator is not None
-        source = sampled(parent, partitioner)
-        self.shuffle = ShuffleDependency(source, partitioner, aggregator, combines, ordering, serializer)
+        self.shuffle = ShuffleDependency(parent, partitioner, aggregator, combines, ordering, serializer)
         self.dependencies = [self.shuffle]
         self.partitioner = partitioner
 

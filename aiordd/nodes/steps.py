@@ -65,7 +65,7 @@ async def feed(
             while batch:
                 part, batch = (batch[:lead], batch[lead:]) if 0 < lead < len(batch) else (batch, ())
                 lead = lead * 8 if lead < 512 else 0
-                for _ in loop.slices(part, len(part)):
+                for _ in loop.slices(part):
                     yield
                     await task.pause()
                 if sink.limit and len(sink.state) >= sink.limit:

@@ -14,10 +14,11 @@ from aiordd.core.dependency import Aggregator, KeyOrdering, Serializer
 from aiordd.core.node import Node
 from aiordd.core.partitioner import HashPartitioner, Partitioner, RangePartitioner
 from aiordd.nodes import pair_functions
-from aiordd.nodes.grouped import Grouped
+from aiordd.nodes.grouped import Grouped, Joined
 from aiordd.nodes.shuffled import CombinedInPlace, Shuffled
 from aiordd.rdd.base import T_co
 from aiordd.rdd.shapes import Shapes
+from aiordd.shuffle.joining import Join
 
 if TYPE_CHECKING:
     from aiordd.rdd import RDD
@@ -57,6 +58,10 @@ class Keyed(Shapes[T_co]):
     def _cogroup(self, others: Sequence[Any], wanted: Partitions, serializer: Serializer | None) -> RDD[Any]:
         nodes = [self._node_of(other) for other in others]
         return self._wrap(Grouped([self.node, *nodes], self._placement(wanted, None, *nodes), serializer))
+
+    def _join(self, other: object, wanted: Partitions, serializer: Serializer | None, join: Join) -> RDD[Any]:
+        right = self._node_of(other)
+        return self._wrap(Joined([self.node, right], self._placement(wanted, None, right), serializer, join))
 
     def partition_by(
         self: Keyed[tuple[K, V]],
@@ -225,10 +230,12 @@ class Keyed(Shapes[T_co]):
     ) -> RDD[tuple[K, tuple[V, W]]]:
         """A row for each pair of values that share a key. A side that is already in place is not shuffled.
 
+        `other` is put in a table and this RDD streams past it, so `other` should be the smaller.
+
         >>> await ctx.parallelize([("a", 1), ("b", 2)]).join(ctx.parallelize([("a", "x")])).collect()
         [('a', (1, 'x'))]
         """
-        return self._cogroup([other], num_partitions, serializer).flat_map_values(pair_functions.inner)
+        return self._join(other, num_partitions, serializer, Join())
 
     def left_outer_join(
         self: Keyed[tuple[K, V]],
@@ -242,7 +249,7 @@ class Keyed(Shapes[T_co]):
         >>> await ctx.parallelize([("b", 2)]).left_outer_join(ctx.parallelize([("a", "x")])).collect()
         [('b', (2, None))]
         """
-        return self._cogroup([other], num_partitions, serializer).flat_map_values(pair_functions.left_outer)
+        return self._join(other, num_partitions, serializer, Join(keeps_left=True))
 
     def right_outer_join(
         self: Keyed[tuple[K, V]],
@@ -256,7 +263,7 @@ class Keyed(Shapes[T_co]):
         >>> await ctx.parallelize([("b", 2)]).right_outer_join(ctx.parallelize([("a", "x")])).collect()
         [('a', (None, 'x'))]
         """
-        return self._cogroup([other], num_partitions, serializer).flat_map_values(pair_functions.right_outer)
+        return self._join(other, num_partitions, serializer, Join(keeps_right=True))
 
     def full_outer_join(
         self: Keyed[tuple[K, V]],
@@ -270,7 +277,7 @@ class Keyed(Shapes[T_co]):
         >>> sorted(await ctx.parallelize([("b", 2)]).full_outer_join(ctx.parallelize([("a", "x")])).collect())
         [('a', (None, 'x')), ('b', (2, None))]
         """
-        return self._cogroup([other], num_partitions, serializer).flat_map_values(pair_functions.full_outer)
+        return self._join(other, num_partitions, serializer, Join(keeps_left=True, keeps_right=True))
 
     def subtract_by_key(
         self: Keyed[tuple[K, V]], other: RDD[tuple[K, Any]], num_partitions: Partitions = None

@@ -7,12 +7,13 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterat
 from typing import Any, SupportsFloat, TypeVar, Unpack, overload
 
 from aiordd.actions import collecting, statistics
-from aiordd.actions.partials import Combined, Frequencies
+from aiordd.actions.partials import Combined
 from aiordd.actions.statistics import Stats
 from aiordd.actions.streaming import RecordStream
 from aiordd.core.arguments import plain_functions, positive_number, whole_number
 from aiordd.core.dependency import Aggregator
 from aiordd.core.errors import Origin
+from aiordd.nodes.pair_functions import with_one
 from aiordd.nodes.partitions import MapPartitions
 from aiordd.nodes.sampling import check_fraction, fixed_seed
 from aiordd.nodes.step_options import Place, StepOptions
@@ -273,7 +274,7 @@ class Results(Keyed[T_co]):
         >>> await ctx.parallelize("aba").count_by_value()
         {'a': 2, 'b': 1}
         """
-        return await self._act(collecting.as_dict, Frequencies(self.node), operator.add)
+        return await self.map(with_one).reduce_by_key_locally(operator.add)
 
     async def count_by_key(self: Results[tuple[K, Any]]) -> dict[K, int]:
         """How many pairs each key has.
@@ -281,7 +282,7 @@ class Results(Keyed[T_co]):
         >>> await ctx.parallelize([("a", 5), ("a", 6)]).count_by_key()
         {'a': 2}
         """
-        return await self._act(collecting.as_dict, Frequencies(self.keys().node), operator.add)
+        return await self.keys().count_by_value()
 
     async def collect_as_map(self: Results[tuple[K, V]]) -> dict[K, V]:
         """The pairs as a dict. Of a key's values, the last is kept.

@@ -15,10 +15,10 @@ from aiordd.core.lifetimes import Once, outlast
 from aiordd.core.lineage import dependencies_at, dependencies_of, parents_first, parents_of
 from aiordd.core.node import Ledger, Node, Partition
 from aiordd.nodes.partitions import MapPartitions
+from aiordd.nodes.shuffle_writer import writer_for
 from aiordd.scheduler.groups import active_groups
 from aiordd.scheduler.results import Gathered, Outlet, Results, Streamed
 from aiordd.scheduler.skips import Skips
-from aiordd.scheduler.stages import writer_of
 from aiordd.shipping.parcel import pack_node
 from aiordd.watching.monitor import JobWatch
 
@@ -126,9 +126,10 @@ class Action:
             pack_node(node)
         for link in dependencies_of(node):
             if isinstance(link, ShuffleDependency):
-                writer = writer_of(link)
-                writer.ledger.origin = ledger.origin
-                pack_node(writer)
+                link.writer = link.writer or await writer_for(
+                    link, ledger.origin, self.runner.default_parallelism
+                )
+                pack_node(link.writer)
         ledger.ready = True
 
     async def _prepare(self, node: Node[Any]) -> None:

@@ -13,7 +13,6 @@ from aiordd.core.dependency import Dependency, NarrowDependency, ShuffleDependen
 from aiordd.core.lineage import dependencies_at, dependencies_of, partitions_of
 from aiordd.core.node import Ledger, Node
 from aiordd.nodes.cached import CacheWriter
-from aiordd.nodes.shuffled import ShuffleWriter
 from aiordd.scheduler.graph import Job, Plan, Stage, State, Task
 from aiordd.scheduler.machine import Machine
 
@@ -33,12 +32,6 @@ class Recipe(Plan):
     def preferred_hosts(self) -> Sequence[str]:
         # A store goes by one of its workers' host names.
         return [*self.hosts, *(task.output.block.store for task in self.cached.values() if task.output)]
-
-
-def writer_of(shuffle: ShuffleDependency) -> Node[Any]:
-    if shuffle.writer is None:
-        shuffle.writer = ShuffleWriter(shuffle)
-    return shuffle.writer
 
 
 class Stages:
@@ -114,7 +107,8 @@ class Stages:
             recipe.replayable &= node.replayable
             for link in dependencies_at(node, index):
                 if isinstance(link, ShuffleDependency):
-                    stage = self._stage(link.id, writer_of(link), caches=False)
+                    assert link.writer is not None
+                    stage = self._stage(link.id, link.writer, caches=False)
                     recipe.shuffles.setdefault(piece, []).append((stage, link.segments(index)))
                     needs[stage.whole] = None
                 else:

@@ -12,7 +12,8 @@ from operator import add, mod
 from typing import Any
 
 from aiordd.core.batches import Batches
-from aiordd.core.keys import dict_keys, original_keys
+from aiordd.core.keys import original_keys
+from aiordd.core.pairs import Pairs
 from aiordd.core.task import TaskContext
 from aiordd.shuffle.pieces import Piece
 from aiordd.shuffle.runs import Rows, SpilledRun, few_enough, first, merge, pieces_of
@@ -49,7 +50,7 @@ class _Buckets:
 
         scatter = Scatter(len(self._frames), 3, write, self._task)
         async for piece in pieces:
-            keys = dict_keys(piece.keys)
+            keys = piece.dict_keys()
             targets: Iterator[int] = map(mod, map(hash, zip(repeat(self._depth), keys)), repeat(_BUCKETS))
             if self.hot:
                 targets = map(self.hot.get, keys, targets)
@@ -91,10 +92,11 @@ class _Aggregation:
         """Returns the table if everything fitted. Otherwise the results are added to the runs."""
         table = self._new_table()
         async for piece in pieces:
-            if (keys := dict_keys(piece.keys)) is not piece.keys:
+            if (keys := piece.dict_keys()) is not piece.keys:
                 piece, self.saw_nan = piece._replace(keys=keys), True
             grown = await table.add(piece)
-            exhaust(map(orders.setdefault, piece.keys, piece.order))
+            if piece.order:
+                exhaust(map(orders.setdefault, piece.keys, piece.order))
             if self._holding.must_spill(grown) and table.can_spill() and depth < _MAX_DEPTH:
                 break
         else:
@@ -134,9 +136,8 @@ async def aggregate(
         aggregation = _Aggregation(new_table, task, holding)
         if (table := await aggregation.load(pieces, 0, {})) is not None:
             for keys, values in table.results():
-                yield list(zip(original_keys(keys) if aggregation.saw_nan else keys, values, strict=True))
+                yield Pairs(original_keys(keys) if aggregation.saw_nan else keys, values)
             return
         runs = await few_enough(aggregation.runs, task)
         for rows in merge([*map(iter, runs), pieces_of(sorted(aggregation.hot_rows, key=first))]):
-            keys = original_keys(row[1] for row in rows)
-            yield list(zip(keys, (row[2] for row in rows), strict=True))
+            yield Pairs(original_keys(row[1] for row in rows), [row[2] for row in rows])

@@ -6,6 +6,7 @@ from typing import Any
 
 from aiordd.core.batches import Batches
 from aiordd.core.dependency import ShuffleDependency
+from aiordd.core.pairs import Pairs
 from aiordd.core.task import TaskContext
 from aiordd.shuffle.aggregating import aggregate
 from aiordd.shuffle.pieces import Piece, read_pieces
@@ -45,7 +46,7 @@ async def _read_segment(
             batches = await closing(sort(unsorted, ordering, task))
         if batches is None:
             async for piece in pieces:
-                yield list(zip(piece.keys, piece.values, strict=True))
+                yield Pairs(piece.keys, piece.values)
         else:
             async for batch in batches:
                 yield batch

@@ -9,9 +9,11 @@ from typing import Any
 from aiordd.core.task import TaskContext
 from aiordd.shipping.pickling import dumps
 from aiordd.storage.codec import Framer
-from aiordd.storage.memory import RECORD_OVERHEAD, WATCH_SECONDS, resident
+from aiordd.storage.memory import RECORD_OVERHEAD, WATCH_SECONDS, resident_at_most
 
 _BYTES_PER_BUCKET = 64 * 1024
+# Enough to pay for a frame. With more, rows leave the CPU's cache before they are pickled.
+_ROWS_PER_BUCKET = 192
 
 
 def exhaust(iterable: Iterable[object]) -> None:
@@ -30,7 +32,7 @@ class Scatter:
         task: TaskContext,
         encode: Callable[[Any], bytes] = dumps,
     ) -> None:
-        self._buckets: list[list[Any]] = [[] for _ in range(buckets)]
+        self.buckets: list[list[Any]] = [[] for _ in range(buckets)]
         self._width = width
         self._write = write
         self._task = task
@@ -43,8 +45,15 @@ class Scatter:
         self._resident = 0
 
     async def add(self, targets: Iterable[int], *columns: Sequence[Any]) -> None:
-        exhaust(map(list.extend, map(self._buckets.__getitem__, targets), zip(*columns, strict=True)))
-        self._held += len(columns[0])
+        exhaust(map(list.extend, map(self.buckets.__getitem__, targets), zip(*columns, strict=True)))
+        await self._holds(self._held + len(columns[0]))
+
+    async def recount(self) -> None:
+        """For a caller that has put rows in the buckets itself."""
+        await self._holds(sum(map(len, self.buckets)) // self._width)
+
+    async def _holds(self, rows: int) -> None:
+        self._held = rows
         if self._held >= self._limit or self._is_swelling():
             await self.flush()
 
@@ -53,12 +62,12 @@ class Scatter:
         if perf_counter() < self._next_look:
             return False
         self._next_look = perf_counter() + WATCH_SECONDS
-        self._resident = self._resident or resident()
-        return resident() > self._resident + 2 * self._room
+        self._resident = self._resident or resident_at_most()
+        return resident_at_most() > self._resident + 2 * self._room
 
     async def flush(self) -> None:
         size = 0
-        for index, bucket in compress(enumerate(self._buckets), self._buckets):
+        for index, bucket in compress(enumerate(self.buckets), self.buckets):
             for frame, count in self._framer.frames(bucket, self._width):
                 self._write(index, frame, count)
                 size += len(frame)
@@ -67,5 +76,6 @@ class Scatter:
                     await self._task.pause()
             bucket.clear()
         if self._held:
-            self._limit = min(int(self._room / (size / self._held + RECORD_OVERHEAD)), 64 * self._held)
+            fitting = int(self._room / (size / self._held + RECORD_OVERHEAD))
+            self._limit = min(fitting, 64 * self._held, max(len(self.buckets), 64) * _ROWS_PER_BUCKET)
         self._held = self._resident = 0

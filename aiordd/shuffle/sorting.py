@@ -32,7 +32,8 @@ async def sort(pieces: AsyncIterator[Piece], ordering: KeyOrdering, task: TaskCo
             if ordering.key is not None:
                 with task.user_code:
                     columns.insert(0, [ordering.key(key) for key in piece.keys])
-            refuse_nan(columns[0])
+            if ordering.key is not None or not piece.textual:
+                refuse_nan(columns[0])
             rows += zip(*columns, strict=True)
             if len(rows) >= _RUN_ROWS:
                 end_run()

@@ -7,6 +7,7 @@ from typing import Any
 
 from aiordd.core.batches import BATCH_RECORDS
 from aiordd.core.dependency import Aggregator
+from aiordd.core.pairs import Pairs
 from aiordd.core.task import TaskContext
 from aiordd.fusion.loop import FusedLoop, Sink
 from aiordd.shuffle.pieces import Piece
@@ -43,7 +44,7 @@ class CombineTable:
     async def add(self, piece: Piece) -> int:
         """Returns roughly how much the table grew."""
         before, count = len(self._table), len(piece.keys)
-        for _ in self._loops[piece.side].slices(zip(piece.keys, piece.values, strict=True), count):
+        for _ in self._loops[piece.side].slices(Pairs(piece.keys, piece.values)):
             await self._task.pause()
         return piece.size * (len(self._table) - before) // count * 2
 
@@ -68,11 +69,11 @@ class GroupTable:
 
     def __init__(self, sides: int) -> None:
         self.sides = sides
-        self._tables: list[defaultdict[Any, list[Any]]] = [defaultdict(list) for _ in range(sides)]
+        self.groups: list[defaultdict[Any, list[Any]]] = [defaultdict(list) for _ in range(sides)]
         self._records = 0
 
     async def add(self, piece: Piece) -> int:
-        table = self._tables[piece.side]
+        table = self.groups[piece.side]
         before = len(table)
         exhaust(map(list.append, map(table.__getitem__, piece.keys), piece.values))
         self._records += len(piece.keys)
@@ -83,13 +84,13 @@ class GroupTable:
 
     def results(self) -> Iterator[Columns]:
         if self.sides == 1:
-            yield from columns_of(self._tables[0])
+            yield from columns_of(self.groups[0])
             return
-        for side, table in enumerate(self._tables):
+        for side, table in enumerate(self.groups):
             # A key leaves the later tables when it is given out, so that it is given once.
             for keys, own in columns_of(table):
                 earlier: list[list[Any]] = [[[] for _ in keys] for _ in range(side)]
-                later = [map(other.pop, keys, iter(list, None)) for other in self._tables[side + 1 :]]
+                later = [map(other.pop, keys, iter(list, None)) for other in self.groups[side + 1 :]]
                 yield keys, list(zip(*earlier, own, *later, strict=True))
 
     def can_spill(self) -> bool:
@@ -97,16 +98,16 @@ class GroupTable:
 
     def hot_keys(self) -> list[Any]:
         least = self._records / MAX_HOT_KEYS
-        groups = chain.from_iterable(table.items() for table in self._tables)
+        groups = chain.from_iterable(table.items() for table in self.groups)
         return list(dict.fromkeys(key for key, group in groups if len(group) >= least))
 
     def contents(self) -> Iterator[Piece]:
-        for side, table in enumerate(self._tables):
+        for side, table in enumerate(self.groups):
             keys = chain.from_iterable(map(repeat, table, map(len, table.values())))
             values = chain.from_iterable(table.values())
             while some := list(islice(keys, BATCH_RECORDS)):
                 yield Piece(some, list(islice(values, BATCH_RECORDS)), 0, side)
 
     def clear(self) -> None:
-        for table in self._tables:
+        for table in self.groups:
             table.clear()

@@ -7,6 +7,7 @@ What functions build is not, so the process's resident memory is watched as well
 import contextlib
 import functools
 import gc
+import resource
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Self
@@ -25,6 +26,17 @@ def _process() -> Any:
 
 def resident() -> int:
     return int(_process().memory_info().rss)
+
+
+def resident_at_most() -> int:
+    """A tenth of the cost of `resident`, as long as no page has been faulted in."""
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return _resident_after(usage.ru_minflt + usage.ru_majflt)
+
+
+@functools.lru_cache(maxsize=1)
+def _resident_after(faults: int) -> int:
+    return resident()
 
 
 @functools.cache
@@ -51,7 +63,7 @@ class Budget:
         if not self._base:
             self._base = resident()
             self._ceiling = self._base + self.size
-        return resident() > self._ceiling
+        return resident_at_most() > self._ceiling and resident() > self._ceiling
 
     def freed(self) -> None:
         """After a spill. What is still resident is not ours to free, so leave some room above it."""

@@ -60,7 +60,10 @@ def _nodes_and_inputs(last: Node[Any], *, filling: bool) -> tuple[list[Node[Any]
         inside = []
         for link in dependencies_of(node):
             if isinstance(link, ShuffleDependency):
-                inputs[link.id] = link.parent, node.ledger.origin
+                inputs[link.id] = (
+                    (link.writer.dependencies[0] if link.writer else link).parent,
+                    node.ledger.origin,
+                )
             elif link.parent.ledger.stored:
                 inputs[link.parent.ledger.id] = link.parent, None
             else:

@@ -47,12 +47,24 @@ FORMS = [
     "((y := {}) + y)",
     "len(locals())",
 ]
+PAIR_STEPS = [
+    "('filter', lambda p: p[0] != p[True])",
+    "('map', lambda p: (p[1], p[0]))",
+    "('map', lambda p: p)",
+    "('map', lambda p: (p[-1], len(p)))",
+    "('map', swap)",
+    "('flat_map', lambda p: [p, (p[0], 2)])",
+]
+PAIR_ENDS = ["('map', lambda p: p[0] - p[1])", "('flat_map', lambda p: [p[1], p[0]])", "('flat_map', list)"]
 HEAD = """
 import math
 SCALE, TABLE = 5, {0: 1, 1: 2.5, 2: -4}
 def helper(x):
     'Its docstring.'
     return x - 1
+def swap(p):
+    k, v = p
+    return v, k
 def make(offset):
     steps = []
 """
@@ -75,12 +87,18 @@ def random_steps(rng, path):
     lines = []
     for _ in range(rng.randrange(1, 5)):
         a, b = (expression(rng, 2).replace("f'", 'f"').replace("}')", '}")') for _ in range(2))
+        second = rng.choice([b, "1", "1.0", "True", "0"])
         lines += rng.choice(
             [
                 [f"('map', lambda x: {a})"],
                 [f"('filter', lambda x: {a})"],
                 [f"('flat_map', lambda x: [{a}, {b}])"],
                 [f"('map', lambda x: ({a}, {b})), ('map_values', lambda x: {a}), ('map', sum)"],
+                [
+                    f"('map', lambda x: ({rng.choice([a, 'x'])}, {second}))",
+                    *rng.sample(PAIR_STEPS, rng.randrange(3)),
+                    rng.choice(PAIR_ENDS),
+                ],
             ]
         )
     body = "".join(f"    steps += [{line}]\n" for line in lines)
@@ -98,7 +116,7 @@ def plainly(kind, function, records):
 
 async def test_random_expressions_agree_with_plain_calls(inline_ctx, tmp_path):
     checked = 0
-    for seed in range(80):
+    for seed in range(120):
         try:
             steps = random_steps(random.Random(seed), tmp_path / f"steps_{seed}.py")
         except SyntaxError:  # Quotes nested in an f-string, or := in a comprehension's iterable.
@@ -108,7 +126,7 @@ async def test_random_expressions_agree_with_plain_calls(inline_ctx, tmp_path):
             rdd, expected = getattr(rdd, kind)(function), plainly(kind, function, expected)
         assert repr(await rdd.collect()) == repr(expected), seed
         checked += 1
-    assert checked > 50
+    assert checked > 75
 
 
 def caller_file():
@@ -219,3 +237,31 @@ async def test_mapping_json_loads_gives_what_json_loads_gives(ctx):
     assert repr(await ctx.parallelize(texts).map(json.loads).collect()) == repr([*map(json.loads, texts)])
     with pytest.raises(json.JSONDecodeError):
         await ctx.parallelize(["{"]).map(json.loads).collect()
+
+
+ONES = [
+    lambda word: (word, 1),
+    lambda word: (str(word), 1),
+    lambda word: (word, 1.0),
+    lambda word: (word, True),
+]
+
+
+@pytest.mark.parametrize("pair", ONES)
+@pytest.mark.parametrize("merge", [operator.add, lambda a, b: b + a, lambda a, b: b + b])
+async def test_adding_up_ones_gives_what_a_dict_gives(ctx, pair, merge):
+    def words(n):
+        return [n, float(n % 7), True, "a"] * (300 if n == 1000 else 1) if n % 5 else (str(n), n / 2)
+
+    expected = {}
+    for key, value in (pair(word) for n in RECORDS for word in words(n)):
+        expected[key] = merge(expected[key], value) if key in expected else value
+    pairs = ctx.parallelize(RECORDS, 1).flat_map(words).map(pair)
+    assert repr(await pairs.reduce_by_key(merge, 1).collect()) == repr(list(expected.items()))
+
+
+@pytest.mark.parametrize("action", ["count_by_value", "distinct"])
+async def test_a_late_unhashable_key_is_named(ctx, action):
+    words = ctx.range(9000, num_slices=1).flat_map(lambda n: [n, {n} if n == 8000 else 0])
+    with pytest.raises(TypeError, match="a set cannot be a key"):
+        await (words.count_by_value() if action == "count_by_value" else words.distinct().count())

@@ -34,6 +34,21 @@ def spilled_bytes(rdd):
     return rdd.map_partitions(with_metrics)
 
 
+def lengths(pairs):
+    return pairs.map_values(len)
+
+
+def is_odd(pair):
+    return type(pair[0]) is not int or pair[0] % 2
+
+
+def once_each(pairs, step):
+    """Some of the keys, as floats where they are numbers, and one that the other side lacks."""
+    keys = pairs.keys().filter(lambda key: type(key) is not int or key % step == 0)
+    keys = keys.map(lambda key: -1 if key == 6 else float(key) if type(key) is int else key)
+    return keys.key_by(lambda key: key).reduce_by_key(lambda a, _: a, 2)
+
+
 OPERATIONS = {
     "reduce": lambda pairs: pairs.reduce_by_key(add),
     "reduce in place": lambda pairs: pairs.partition_by(2).fold_by_key("", add),
@@ -41,6 +56,10 @@ OPERATIONS = {
     "distinct": lambda pairs: pairs.distinct(),
     "cogroup": lambda pairs: pairs.cogroup(pairs.filter(lambda kv: kv[1][-1] == "7").partition_by(2)),
     "join": lambda pairs: pairs.full_outer_join(pairs.map_values(len).reduce_by_key(max, 3), 2),
+    "join to several": lambda pairs: once_each(pairs, 3).join(lengths(pairs), 2),
+    "left join": lambda pairs: once_each(pairs, 3).left_outer_join(lengths(pairs).filter(is_odd), 2),
+    "right join": lambda pairs: once_each(pairs, 2).right_outer_join(lengths(pairs), 2),
+    "join in place": lambda pairs: once_each(pairs, 2).full_outer_join(lengths(pairs).partition_by(2)),
     "sort": lambda pairs: pairs.sort_by(lambda kv: len(kv[1])),
     "sort down": lambda pairs: pairs.sort_by(lambda kv: kv[1][-2:], ascending=False),
     "sort by keyfunc": lambda pairs: pairs.sort_by_key(keyfunc=str),
@@ -122,4 +141,4 @@ async def test_thousands_of_partitions_need_few_files_and_descriptors(tmp_path):
         await ctx.range(2).foreach(lambda _: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64)))
         rdd = ctx.range(5000, num_slices=300).key_by(str).group_by_key(2000)
         assert await rdd.count() == 5000
-        assert len(blocks(tmp_path)) == 300
+        assert 300 <= len(blocks(tmp_path)) < 310

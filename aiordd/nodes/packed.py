@@ -1,0 +1,76 @@
+"""Keeps a shuffle's input as frames, where it cannot be dealt to its segments straight away."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from aiordd.core.batches import Batches
+from aiordd.core.dependency import Serializer, ShuffleDependency
+from aiordd.core.node import Node, Partition
+from aiordd.core.task import TaskContext
+from aiordd.nodes.map_side import outgoing_pieces
+from aiordd.nodes.sampling import generator
+from aiordd.nodes.unary import Unary
+from aiordd.shuffle.pieces import Piece, decoded, encoder
+from aiordd.storage.codec import Framer
+
+
+class _Sampler:
+    """Keeps between `size` and twice as many keys, spread over all that it has seen."""
+
+    def __init__(self, size: int, index: int) -> None:
+        # Random gaps, since the data may repeat with the period of any fixed one.
+        self._gap = generator(0, index).randrange
+        self._size = size
+        self._position, self._stride = 0, 1
+        self.keys: list[Any] = []
+        self.seen = 0
+
+    def add(self, piece: Piece) -> None:
+        while self._position < self.seen + len(piece.keys):
+            self.keys.append(piece.keys[self._position - self.seen])
+            if len(self.keys) >= 2 * self._size:
+                self.keys, self._stride = self.keys[::2], 2 * self._stride
+            self._position += self._gap(1, 2 * self._stride)
+        self.seen += len(piece.keys)
+
+
+class Packed(Unary[Any]):
+    """Its records are frames of pairs. With `samples`, the last is a frame of keys and their weights."""
+
+    def __init__(self, shuffle: ShuffleDependency, samples: int = 0) -> None:
+        super().__init__(shuffle.parent)
+        self.aggregator = shuffle.aggregator if shuffle.map_side_combine else None
+        self.serializer = shuffle.serializer
+        self.samples = samples
+        self.ledger.level = "disk"
+
+    async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Any]:
+        encode = encoder(self.serializer)
+        framer = Framer(encode)
+        sampler = _Sampler(self.samples, split.index) if self.samples else None
+        async with aclosing(outgoing_pieces(self.parent, self.aggregator, split, task)) as pieces:
+            async for piece in pieces:
+                if sampler:
+                    sampler.add(piece)
+                for frame, _ in framer.frames(piece.rows(), 2):
+                    yield [(False, frame)]
+        if sampler and sampler.keys:
+            weights = [sampler.seen / len(sampler.keys)] * len(sampler.keys)
+            yield [(True, encode(Piece(sampler.keys, weights, 0).rows()))]
+
+
+async def unpacked(
+    node: Node[Any],
+    serializer: Serializer | None,
+    split: Partition,
+    task: TaskContext,
+    *,
+    sample: bool = False,
+) -> AsyncGenerator[Piece, None]:
+    """The pairs, or else the sample, in `node`, which gives the records of a `Packed`."""
+    async with aclosing(node.batches(split, task)) as batches:
+        async for batch in batches:
+            for is_sample, frame in batch:
+                if is_sample is sample:
+                    yield decoded([frame], serializer)

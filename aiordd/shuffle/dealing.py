@@ -1,0 +1,108 @@
+"""Deals a map task's pairs to their segments, and decides whether to combine them first."""
+
+from typing import Any
+
+from aiordd.core.keys import is_plain
+from aiordd.core.partitioner import HashPartitioner, Partitioner
+from aiordd.core.task import TaskContext
+from aiordd.fusion.loop import Sink
+from aiordd.shuffle.pieces import Piece
+from aiordd.shuffle.scatter import Scatter
+
+# The buckets are counted after each time slice, which must stay cheap.
+_MOST_LANE_BUCKETS = 256
+
+# About as many entries as a CPU's own cache holds.
+_CACHED_ENTRIES = 16_384
+_FEWEST_SEGMENTS = 8
+_STEADY = 0.75
+_ROWS_A_KEY = 4
+_MOST_SAMPLED = 1 << 16
+# Floats are not here: their sum would depend, in its last digits, on when the choice was made.
+_EXACT_VALUES = frozenset({int, bool, type(None)})
+
+
+class Dealer:
+    """Takes pieces, or is the state of a "dealt" sink.
+
+    There, a fused loop puts a pair whose key has the type `lane` straight into its bucket. From the first
+    other key on, pairs wait in `others`, and so stay in order.
+    """
+
+    def __init__(self, scatter: Scatter, partitioner: Partitioner, task: TaskContext) -> None:
+        self._scatter = scatter
+        self._partitioner = partitioner
+        self._task = task
+        self.buckets = scatter.buckets
+        self.others: list[Any] = []
+        self.lane: type | None = None
+        count = len(self.buckets)
+        self.may_have_lane = partitioner == HashPartitioner(count) and count <= _MOST_LANE_BUCKETS
+
+    async def add(self, piece: Piece) -> None:
+        if self.may_have_lane and is_plain(kind := type(piece.keys[-1])):
+            self.lane = kind
+        with self._task.user_code:
+            targets = self._partitioner.get_partitions(piece.keys)
+        await self._scatter.add(targets, piece.keys, piece.values)
+        await self._task.pause()
+
+    async def catch_up(self) -> None:
+        """Deals with what the loop has left."""
+        if self.lane is not None:
+            await self._scatter.recount()
+        if self.others:
+            piece = Piece.of_rows(self.others)
+            self.others.clear()
+            await self.add(piece)
+
+
+class Bypass:
+    """Lets pairs skip the map side's table while that would be large and save little.
+
+    A lookup in a dict that has outgrown the CPU's cache costs more than shuffling the pair to a segment,
+    whose table is small. One segment's keys tell how many there are in all. Once each has come a few
+    times the table takes over for good, so the shuffle is never many times larger than it could be.
+    """
+
+    def __init__(self, dealer: Dealer, task: TaskContext) -> None:
+        self.dealer = dealer
+        self._metrics = task.metrics
+        self._sink: Sink | None = None
+        self._over = not dealer.may_have_lane or len(dealer.buckets) < _FEWEST_SEGMENTS
+        self._sample: set[Any] = set()
+        self._written = 0
+        # The table's entries and the records read, a little after the start.
+        self._early = 0, 0
+
+    def detour(self, table: dict[Any, Any]) -> Sink | None:
+        """Where the next pairs should go, if not to `table`."""
+        if self._over:
+            return None
+        if self._sink is not None:
+            self._over = not self._keys_are_rare()
+        elif len(table) >= _CACHED_ENTRIES:
+            self._over = not self._may_pay(table)
+            self._sink = None if self._over else Sink("dealt", self.dealer)
+        elif self._early[0] < _CACHED_ENTRIES // 4:
+            self._early = len(table), self._metrics.records_read
+        return None if self._over else self._sink
+
+    async def catch_up(self) -> None:
+        if self._sink is not None:
+            await self.dealer.catch_up()
+
+    def _may_pay(self, table: dict[Any, Any]) -> bool:
+        key, value = next(reversed(table.items()))
+        entries, read = self._early
+        # New keys come about as often as at the start, so few pairs find theirs in the table.
+        steady = (len(table) - entries) * read >= _STEADY * entries * (self._metrics.records_read - read)
+        return steady and is_plain(type(key)) and type(value) in _EXACT_VALUES
+
+    def _keys_are_rare(self) -> bool:
+        buckets, written = self.dealer.buckets, self._metrics.records_written
+        if len(self._sample) > _MOST_SAMPLED:
+            self._sample, self._written = set(), written
+        self._sample.update(buckets[0][::2])
+        keys = max(len(self._sample) * len(buckets), _CACHED_ENTRIES)
+        return not self.dealer.others and written - self._written < _ROWS_A_KEY * keys

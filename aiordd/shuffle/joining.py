@@ -1,0 +1,160 @@
+"""A hash join of any size.
+
+The right side goes into a table, and the left side streams past it. Rows come in the order of the left
+side, and then come the right side's unmatched pairs. If the right side does not fit, both sides are
+grouped on disk and sorted back into that order, so that spilling changes nothing.
+"""
+
+from collections import deque
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from itertools import chain, compress, count, islice, repeat
+from math import inf
+from operator import is_not
+from typing import Any
+
+from aiordd.core.batches import Batches
+from aiordd.core.dependency import KeyOrdering
+from aiordd.core.keys import original_keys
+from aiordd.core.pairs import Pairs
+from aiordd.core.task import TaskContext
+from aiordd.fusion.loop import NOTHING
+from aiordd.shuffle.aggregating import aggregate
+from aiordd.shuffle.pieces import Piece
+from aiordd.shuffle.scatter import exhaust
+from aiordd.shuffle.sorting import sort
+from aiordd.shuffle.tables import GroupTable, columns_of
+from aiordd.storage.memory import RECORD_OVERHEAD, Holding
+
+Pieces = AsyncIterator[Piece]
+
+_LEFT = 1
+_ENTRY_BYTES = 128
+# Few enough to be still in the CPU's cache when the next step reads them.
+_ROWS_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class Join:
+    """Says which sides keep their unmatched pairs."""
+
+    keeps_left: bool = False
+    keeps_right: bool = False
+
+    @property
+    def _unmatched(self) -> Sequence[None]:
+        return [None] if self.keeps_left else ()
+
+    async def rows(self, left: Pieces, right: Pieces, task: TaskContext) -> Batches[Any]:
+        held: deque[Piece] = deque()
+        with Holding(task.workspace.budget) as holding:
+            source = self._in_memory(left, held, task)
+            async for piece in right:
+                held.append(piece)
+                if holding.must_spill(piece.size + len(piece.keys) * _ENTRY_BYTES):
+                    holding.release()
+                    source = self._on_disk(task.own(_both_sides(left, held, right)), task)
+                    break
+            async with aclosing(source):
+                async for batch in source:
+                    yield batch
+
+    async def _in_memory(self, left: Pieces, right: deque[Piece], task: TaskContext) -> Batches[Any]:
+        table, is_unique = await _table_of(right, task)
+        unseen = table.copy() if self.keeps_right else {}
+        async for piece in left:
+            keys = piece.dict_keys()
+            if unseen:
+                exhaust(map(unseen.pop, keys, repeat(None)))
+            if is_unique:
+                yield _matched(
+                    piece, list(map(table.get, keys, repeat(None if self.keeps_left else NOTHING)))
+                )
+            else:
+                for batch in _expanded(
+                    piece.keys, piece.values, map(table.get, keys, repeat(self._unmatched))
+                ):
+                    yield batch
+        for keys, values in columns_of(unseen):
+            for batch in _expanded(
+                original_keys(keys), [None] * len(keys), zip(values) if is_unique else values
+            ):
+                yield batch
+
+    async def _on_disk(self, both: Pieces, task: TaskContext) -> Batches[Any]:
+        # Groups that are themselves on disk stay here, and are referred to by their index.
+        large: list[Sequence[Any]] = []
+
+        def by_position(key: Any, rights: Sequence[Any], lefts: Sequence[Any]) -> Iterable[tuple[Any, Any]]:
+            partners: Any = rights or self._unmatched
+            if not isinstance(partners, list | tuple):
+                large.append(rights)
+                partners = len(large) - 1
+            if not lefts:
+                return [(inf, (key, None, partners))] if self.keeps_right else ()
+            return ((n, (own_key, value, partners)) for n, own_key, value in lefts) if partners != () else ()
+
+        async def numbered(groups: Batches[Any]) -> Pieces:
+            async for batch in groups:
+                pairs = chain.from_iterable(by_position(key, *sides) for key, sides in batch)
+                while rows := list(chain.from_iterable(islice(pairs, _ROWS_AT_ONCE))):
+                    yield Piece.of_rows(rows, len(rows) * RECORD_OVERHEAD)
+                    await task.pause()
+
+        async with (
+            aclosing(aggregate(both, lambda: GroupTable(2), task)) as groups,
+            aclosing(sort(task.own(numbered(groups)), KeyOrdering(), task)) as batches,
+        ):
+            async for batch in batches:
+                keys, values, partners = zip(*(match for _, match in batch), strict=True)
+                for rows in _expanded(keys, values, (large[p] if type(p) is int else p for p in partners)):
+                    yield rows
+
+
+async def _table_of(pieces: deque[Piece], task: TaskContext) -> tuple[dict[Any, Any], bool]:
+    """Each key's value, if no key has more than one, which most joins are like; or else its list of them."""
+    single: dict[Any, Any] = {}
+    records = 0
+    for piece in pieces:
+        single.update(zip(piece.dict_keys(), piece.values, strict=True))
+        if len(single) < (records := records + len(piece.keys)):
+            break
+        await task.pause()
+    else:
+        pieces.clear()
+        return single, True
+    single.clear()
+    table = GroupTable(1)
+    while pieces:
+        piece = pieces.popleft()
+        await table.add(piece._replace(keys=piece.dict_keys()))
+        await task.pause()
+    return table.groups[0], False
+
+
+def _matched(piece: Piece, partners: list[Any]) -> Pairs:
+    found = list(map(is_not, partners, repeat(NOTHING)))
+    rows = zip(piece.values, partners, strict=True)
+    return Pairs(list(compress(piece.keys, found)), list(compress(rows, found)))
+
+
+def _expanded(keys: Iterable[Any], values: Iterable[Any], partners: Iterable[Any]) -> Iterator[list[Any]]:
+    """A row for each of each value's partners. The last batch may be empty, so that a task can pause."""
+    matches = zip(keys, values, partners, strict=True)
+    rows = ((key, (value, partner)) for key, value, some in matches for partner in some)
+    while len(batch := list(islice(rows, _ROWS_AT_ONCE))) == _ROWS_AT_ONCE:
+        yield batch
+    yield batch
+
+
+async def _both_sides(left: Pieces, held: deque[Piece], right: Pieces) -> Pieces:
+    """The right side from its start, and then the left, each value with its position and its own key."""
+    while held:
+        yield held.popleft()
+    async for piece in right:
+        yield piece
+    positions = count()
+    async for piece in left:
+        values = list(zip(islice(positions, len(piece.keys)), piece.keys, piece.values, strict=True))
+        yield Piece(piece.keys, values, piece.size + len(values) * RECORD_OVERHEAD, _LEFT)
