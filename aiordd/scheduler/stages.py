@@ -11,7 +11,7 @@ from typing import Any
 
 from aiordd.core.dependency import Dependency, NarrowDependency, ShuffleDependency
 from aiordd.core.lineage import dependencies_at, dependencies_of, partitions_of
-from aiordd.core.node import Ledger, Node
+from aiordd.core.node import Ledger, Node, new_id
 from aiordd.nodes.cached import CacheWriter
 from aiordd.scheduler.graph import Job, Plan, Stage, State, Task
 from aiordd.scheduler.machine import Machine
@@ -64,6 +64,8 @@ class Stages:
         if (stage := self.by_id.get(stage_id)) is None:
             # Weakly, so that the blocks go when the user drops the RDD.
             alive = weakref.ref(node)
+            # So that the writer, which must not outlive a task, is pickled only once.
+            writers_ledger = Ledger(new_id(), node.ledger.origin)
 
             def plan(index: int, job: Job) -> Plan:
                 source = alive()
@@ -71,7 +73,7 @@ class Stages:
                 if not caches:
                     return self.plan(source, index, job)
                 writer = CacheWriter(source)
-                writer.ledger.origin = source.ledger.origin
+                writer.ledger = writers_ledger
                 return self.plan(writer, index, job, filling=source)
 
             size = len(partitions_of(node if caches else node.dependencies[0].parent))
