@@ -53,6 +53,10 @@ class RemoteError(AiorddError):
     """Stands in for a worker's exception whose class this process cannot load."""
 
 
+class GivenBackError(AiorddError):
+    """A worker did not begin a task that it was sent early. Only the scheduler sees this."""
+
+
 class BlockLostError(AiorddError):
     """A block is missing or damaged. The scheduler answers by making it again."""
 

@@ -9,7 +9,7 @@ import contextvars
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from contextlib import aclosing
-from typing import Any
+from typing import Any, TypeVar
 
 from aiordd.core.batches import Batches
 from aiordd.core.node import new_id
@@ -17,6 +17,8 @@ from aiordd.core.task import InputFile, TaskContext
 from aiordd.executors.base import Message
 from aiordd.shipping.exceptions import unpack_error
 from aiordd.storage.codec import Framer, decode
+
+T = TypeVar("T")
 
 # Streams, in both directions.
 OPEN, FRAME, CREDIT, CLOSE, END, PROGRESS = range(6)
@@ -102,15 +104,15 @@ class Outgoing:
         self._credit = credit
         self._granted = asyncio.Event()
         self.closed = False
-        self.task: asyncio.Task[None] | None = None
+        self.task: asyncio.Task[Any] | None = None
         self.report: Any = None
         # A packed error; None once all has been sent; empty if it was stopped before that.
         self.error: list[Any] | None = []
 
-    def start(self, work: Coroutine[Any, Any, None], context: contextvars.Context) -> asyncio.Task[None]:
-        self.task = asyncio.get_running_loop().create_task(work, context=context)
-        self.task.add_done_callback(self.end)
-        return self.task
+    def start(self, work: Coroutine[Any, Any, T], context: contextvars.Context) -> asyncio.Task[T]:
+        self.task = task = asyncio.get_running_loop().create_task(work, context=context)
+        task.add_done_callback(self.end)
+        return task
 
     def end(self, _: object = None) -> None:
         # The task's context leads back here, and that cycle would keep its functions and records.

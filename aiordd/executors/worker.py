@@ -6,10 +6,11 @@ import dataclasses
 from collections.abc import Callable, MutableSequence
 from contextlib import aclosing
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from aiordd.core.batches import Batches
 from aiordd.core.dependency import ShuffleDependency
-from aiordd.core.errors import Origin, ShippingError, as_failure
+from aiordd.core.errors import GivenBackError, Origin, ShippingError, as_failure
 from aiordd.core.lifetimes import Once, stop
 from aiordd.core.node import Ledger, Node, Partition
 from aiordd.core.pacing import SLICE, Pacer, Ticker
@@ -36,6 +37,9 @@ READ, SKIP = range(2)
 RUNNING = 0
 
 _PROGRESS_SECONDS = 0.2
+_LONGEST_WAIT = 0.05
+
+Turn = asyncio.Task[bool]
 
 
 class Assignment(NamedTuple):
@@ -54,6 +58,9 @@ class Assignment(NamedTuple):
     inputs: list[Any]
     # For each blob: its id, its block, and whether it is a broadcast.
     blobs: list[Any]
+    # Names the job's slot, or is 0. A task that is `early` waits for the one before it in that line.
+    line: int
+    early: bool
 
 
 class _OnLoop(Node[Any]):
@@ -153,9 +160,14 @@ class Worker(wire.Peer):
         self._configure = configure
         self._broadcasts: dict[int, Any] = {}
         self._loading: dict[int, Once[None]] = {}
+        self._last_in_line: WeakValueDictionary[int, Turn] = WeakValueDictionary()
 
     def serve(self, stream: wire.Outgoing, request: Any) -> None:
-        stream.start(self._run(stream, Assignment(*request)), contextvars.Context())
+        assignment = Assignment(*request)
+        ahead = self._last_in_line.get(assignment.line) if assignment.early else None
+        task = stream.start(self._run_after(ahead, stream, assignment), contextvars.Context())
+        if assignment.line:
+            self._last_in_line[assignment.line] = task
 
     def on_other(self, kind: int, *fields: Any) -> None:
         if kind == wire.FORGET:
@@ -172,6 +184,17 @@ class Worker(wire.Peer):
         await self.resources.close()
         self.ticker.close()
 
+    async def _run_after(self, ahead: Turn | None, stream: wire.Outgoing, assignment: Assignment) -> bool:
+        """Says whether the task succeeded. It is given back if the one ahead is slow, or fails."""
+        if ahead is not None and not ahead.done():
+            await asyncio.wait([ahead], timeout=_LONGEST_WAIT)
+        if ahead is not None and not (ahead.done() and not ahead.cancelled() and ahead.result()):
+            stream.error = pack_error(GivenBackError())
+            return False
+        del ahead
+        await self._run(stream, assignment)
+        return stream.error is None
+
     async def _run(self, stream: wire.Outgoing, assignment: Assignment) -> None:
         task = WorkerTask(self, stream, assignment)
         current_task.set(task)
@@ -180,7 +203,8 @@ class Worker(wire.Peer):
             with self.ticker.ticking():
                 try:
                     root = await self._load(task, assignment)
-                    self.pacer.restart()
+                    if not assignment.early:  # Or a line of them would add up to one long slice.
+                        self.pacer.restart()
                     # The service must be able to read each frame within a slice.
                     framer = Framer(seconds=SLICE / 2)
                     await stream.send_all(task.open(root, Partition(assignment.split_index)), task, framer)

@@ -7,11 +7,14 @@ one segment seldom needs to spill. Equal keys share a segment, and sorted segmen
 from collections.abc import Sequence
 
 from aiordd.core.dependency import Dependency, KeyOrdering, ShuffleDependency
+from aiordd.core.lineage import partitions_of
 from aiordd.core.node import RunJob
 from aiordd.core.partitioner import HashPartitioner, RangePartitioner
 from aiordd.nodes.bounds import sample_bounds
 
 _INPUT_BYTES_PER_SEGMENT = 256 * 1024
+# Each map task writes a piece of each segment.
+_INPUT_BYTES_PER_PIECE = 2048
 _MOST_SEGMENTS = 256
 
 
@@ -23,7 +26,9 @@ async def choose_segments(links: Sequence[Dependency], run_job: RunJob, *, group
     shuffle, partitioner = shuffles[0], shuffles[0].partitioner
     partitions, ordering = partitioner.num_partitions, shuffle.key_ordering
     size = sum(link.parent.ledger.size_hint for link in links)
-    each = max(1, min(size // _INPUT_BYTES_PER_SEGMENT, _MOST_SEGMENTS) // partitions)
+    maps = sum(len(partitions_of(link.parent)) for link in shuffles)
+    worthwhile = size // max(_INPUT_BYTES_PER_SEGMENT, maps * _INPUT_BYTES_PER_PIECE)
+    each = max(1, min(worthwhile, _MOST_SEGMENTS) // partitions)
 
     if isinstance(partitioner, RangePartitioner) and partitioner.bounds is None:
         ascending, key = partitioner.ascending, partitioner.key

@@ -55,6 +55,8 @@ class Attempt(TaskContext):
         self.connection: Connection = runner.connections[run.worker.id]
         self.streams: list[wire.Incoming] = []
         self.skipped: list[ErrorPolicy] = []
+        self._line = run.job.stage.id if recipe.may_wait else 0
+        self._early = run.early
         self._runner = runner
         self._skips = skips
         self._serving: set[asyncio.Task[None]] = set()
@@ -203,7 +205,8 @@ class Attempt(TaskContext):
         blobs.update(dict.fromkeys(packed.blobs, True))
         placed = [[blob.id, await self._runner.blobs.place(blob), shared] for blob, shared in blobs.items()]
         identity = (self.stage_id, self.partition_id, self.attempt, last[1], self.output_name)
-        return worker.Assignment(*identity, nodes, packed.data, inputs, placed)
+        line = self._line if root is recipe.root else 0
+        return worker.Assignment(*identity, nodes, packed.data, inputs, placed, line, self._early)
 
     def serve(self, stream: wire.Outgoing, kind: int, *fields: Any) -> None:
         if self._main is None:

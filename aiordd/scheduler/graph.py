@@ -32,6 +32,8 @@ class Plan:
     width: int = 0
     indeterminate: bool = False
     replayable: bool = True
+    # Whether it may be sent to a worker early, to wait there for the job's slot.
+    may_wait: bool = False
 
     def preferred_hosts(self) -> Sequence[str]:
         return self.hosts
@@ -48,6 +50,8 @@ class Stage:
         # Done when all the others are. Reducers wait for it, so edges number M + R and not M x R.
         self.whole = Task(self, -1)
         self.finished = 0
+        # How many of its runs in a row have been quick.
+        self.streak = 0
         self.job: Job | None = None
 
     def task(self, index: int) -> Task:
@@ -99,3 +103,5 @@ class Run:
     job: Job
     worker: Worker
     attempt: int
+    # Whether it was sent before the job's slot on that worker was free.
+    early: bool = False

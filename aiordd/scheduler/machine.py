@@ -104,8 +104,10 @@ class Machine:
                 self._queue(task)
         job.agenda.clear()
 
-    def finished(self, run: Run, output: Any) -> None:
+    def finished(self, run: Run, output: Any, *, quick: bool = False) -> None:
+        stage, streak = run.task.stage, run.task.stage.streak
         if self._conclude(run):
+            stage.streak = streak + 1 if quick else 0
             self._complete(run.task, output)
         elif output is not None:
             self._commands.append(Release(output))
@@ -113,6 +115,12 @@ class Machine:
     def failed(self, run: Run, error: BaseException) -> None:
         if self._conclude(run):
             self._fail(run.task, error)
+
+    def given_back(self, run: Run) -> None:
+        """The run was sent early, and never began."""
+        if self._conclude(run):
+            run.task.attempts -= 1
+            self._replan(run.task)
 
     def crashed(self, run: Run, reason: str, *, at_fault: bool) -> None:
         """The run's worker died. If another task brought that about, it costs no attempt."""
@@ -297,6 +305,7 @@ class Machine:
         if run.task.run is not run:
             return False
         run.task.run = None
+        run.task.stage.streak = 0
         run.job.slots.vacate(run)
         if run.job in self.jobs:
             self._stirred[run.job] = None

@@ -3,6 +3,8 @@
 Each job has a slot on every worker, and a worker shares its time between the tasks that it has. So a
 small job never queues behind a large one. Tasks that mostly wait take no slot: their stage's width
 limits them. A task with preferred hosts waits for one of them until the locality wait is over.
+While a stage's tasks are so quick that sending one takes about as long as running it, a few are sent
+early. They wait their turn in the worker, which gives them back if that does not come soon.
 No choice looks at more than a few workers, so the cost of a task does not grow with the cluster.
 """
 
@@ -15,6 +17,7 @@ from operator import attrgetter
 from aiordd.scheduler.graph import Run, Stage, Task
 
 _CANDIDATES = 16
+_MOST_SENT = 16
 
 
 @dataclass(eq=False)
@@ -66,6 +69,9 @@ class Slots:
         self._cluster = cluster
         self._is_ready = is_ready
         self._free = dict.fromkeys(cluster.workers.values())
+        self._sent: Counter[Worker] = Counter()
+        # Workers that have finished a run, and so may have room for an early one.
+        self._roomy: dict[Worker, None] = {}
         self._anywhere: deque[Task] = deque()
         self._local: defaultdict[str, deque[Task]] = defaultdict(deque)
         # Hosts that may have both a free slot and a task that prefers them.
@@ -80,6 +86,7 @@ class Slots:
 
     def forget(self, worker: Worker) -> None:
         self._free.pop(worker, None)
+        self._roomy.pop(worker, None)
 
     def queue(self, task: Task, *, patient: bool = True) -> bool:
         """Returns whether the task now waits for a preferred host."""
@@ -109,7 +116,7 @@ class Slots:
             if task and worker:
                 return task, worker
             del self._promising[host]
-        if (task := self._head(self._anywhere)) and (worker := _least_loaded(reversed(self._free))):
+        if (task := self._head(self._anywhere)) and (worker := self._worker_for(task)):
             return task, worker
         for stage, queue in list(self._wide.items()):
             if (task := self._head(queue)) is None:
@@ -118,16 +125,36 @@ class Slots:
                 return (task, worker) if (worker := self._cluster.pick(task.plan.preferred_hosts())) else None
         return None
 
+    def _worker_for(self, task: Task) -> Worker | None:
+        if self._free:
+            return _least_loaded(reversed(self._free))
+        if not (task.plan and task.plan.may_wait and self._roomy):
+            return None
+        # Fewer toward the end, so that the workers finish together.
+        share = len(self._anywhere) // (2 * len(self._cluster.workers))
+        most = min(task.stage.streak // 2, share, _MOST_SENT)
+        while self._roomy:
+            if self._sent[worker := next(iter(self._roomy))] < most:
+                return worker
+            del self._roomy[worker]
+        return None
+
     def occupy(self, run: Run) -> None:
         run.worker.load += 1
         if run.plan.width:
             self._wide_running[run.task.stage] += 1
         else:
-            del self._free[run.worker]
+            run.early = self._sent[run.worker] > 0
+            self._sent[run.worker] += 1
+            self._free.pop(run.worker, None)
 
     def vacate(self, run: Run) -> None:
         run.worker.load -= 1
         if run.plan.width:
             self._wide_running[run.task.stage] -= 1
-        else:
+            return
+        self._sent[run.worker] -= 1
+        if not self._sent[run.worker]:
             self.free(run.worker)
+        if self._cluster.workers.get(run.worker.id) is run.worker:
+            self._roomy[run.worker] = None

@@ -151,7 +151,7 @@ class Streamed(Results):
     def _plan(self, index: int, job: Job) -> Plan:
         plan = super()._plan(index, job)
         self._width = plan.width or len(self.action.runner.connections) or 1
-        plan.width = sys.maxsize
+        plan.width, plan.may_wait = sys.maxsize, False
         self.action.runner.soon(self.start)
         return plan
 

@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import contextvars
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from time import perf_counter
 from typing import Any, TypeVar
 
 from aiordd.core.errors import (
     BlockLostError,
     ContextError,
+    GivenBackError,
     JobCancelledError,
     Origin,
     action_origin,
@@ -39,6 +41,8 @@ from aiordd.watching.monitor import Monitor, TaskWatch
 T = TypeVar("T")
 
 LOCALITY_WAIT = 3.0
+# From sending to result, so it takes in any wait behind others, and that wait cannot grow.
+_QUICK_SECONDS = 0.025
 
 
 class Runner:
@@ -282,6 +286,7 @@ class Runner:
     async def _execute(self, run: Run, attempt: Attempt, watch: TaskWatch | None) -> None:
         outputs: list[Any] = []
         failure: BaseException | None = None
+        began = perf_counter()
 
         async def keep(batch: Sequence[Any]) -> None:
             outputs.extend(batch)
@@ -293,7 +298,9 @@ class Runner:
             await attempt.execute(results.receiver(attempt) if isinstance(results, Results) else keep)
             if run.task.run is run:
                 accumulator.commit(attempt.all_tallies(), attempt.recipe.nodes)
-            self.machine.finished(run, outputs[0] if outputs else None)
+            self.machine.finished(
+                run, outputs[0] if outputs else None, quick=perf_counter() - began < _QUICK_SECONDS
+            )
         except BaseException as error:
             failure = error
             self._report_failure(run, attempt, error)
@@ -309,6 +316,8 @@ class Runner:
     def _report_failure(self, run: Run, attempt: Attempt, error: BaseException) -> None:
         if isinstance(error, Crash):
             self.machine.crashed(run, error.reason, at_fault=error.at_fault)
+        elif isinstance(error, GivenBackError):
+            self.machine.given_back(run)
         elif isinstance(error, BlockLostError):
             log.info("block %s is missing or damaged, and will be made again", error)
             self.blobs.lose(error.args[0])

@@ -120,6 +120,8 @@ class Stages:
                     pending += reversed(parents)
         if recipe.width:
             recipe.width = max_width or max(recipe.width, len(self._machine.cluster.workers))
+        is_plain = recipe.replayable and not (recipe.indeterminate or recipe.width)
+        recipe.may_wait = is_plain and root.on == "workers"
         recipe.needs, recipe.hosts = list(needs), hosts
         return recipe
 

@@ -100,7 +100,8 @@ class BlockWriter:
         self._indexes: dict[int, list[Extent]] = {}
         self._finished = False
         with writing_scratch(store.folder):
-            os.makedirs(store.folder, 0o700, exist_ok=True)
+            if not os.path.isdir(store.folder):
+                os.makedirs(store.folder, 0o700, exist_ok=True)
             self._frames = FrameFile(open(store.path(name), "wb", buffering=1 << 16), store.folder)  # noqa: SIM115
 
     def __enter__(self) -> "BlockWriter":

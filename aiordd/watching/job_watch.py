@@ -9,7 +9,7 @@ from collections.abc import Callable
 from time import time
 from typing import TYPE_CHECKING, Any
 
-from aiordd.core.errors import _BLAME, BlockLostError, JobCancelledError, WorkerLostError, log
+from aiordd.core.errors import _BLAME, BlockLostError, GivenBackError, JobCancelledError, WorkerLostError, log
 from aiordd.core.node import Node
 from aiordd.core.task import Metrics
 from aiordd.watching.info import Failure, JobInfo, StageInfo, State, TaskInfo, line_of, presentable, total
@@ -21,12 +21,13 @@ if TYPE_CHECKING:
 
 _STEPS_KEPT = 41
 _SUM_EVERY = 16
+_STOPS = (asyncio.CancelledError, JobCancelledError, GivenBackError)
 
 
 def _state_after(error: BaseException | None) -> State:
     if error is None:
         return "succeeded"
-    return "cancelled" if isinstance(error, asyncio.CancelledError | JobCancelledError) else "failed"
+    return "cancelled" if isinstance(error, _STOPS) else "failed"
 
 
 def _failure_of(error: BaseException) -> Failure:

@@ -26,12 +26,16 @@ def square(pair):
     return pair[1] ** 2
 
 
-def summing(name, about, count, make_pair, partitions=None):
-    """Sum `make_pair(n)` by key, for each n below `count`."""
+def summing(name, about, count, make_pair, partitions=None, keeps_partitions=False):
+    """Sum `make_pair(n)` by key, for each n below `count`. Dask's result always has one partition."""
 
     def rdd(ctx, count, partitions=None):
         pairs = ctx.range(0, count, 1, partitions).map(make_pair)
-        return pairs.reduce_by_key(add, partitions).map(square).sum()
+        return (
+            pairs.reduce_by_key(add, partitions if keeps_partitions else ctx.default_parallelism)
+            .map(square)
+            .sum()
+        )
 
     def dask(bags, count, partitions=None):
         return sum_by_key(bags.range(count, partitions).map(make_pair)).map(square).sum().compute()
@@ -97,10 +101,8 @@ SUITE = Suite(
             core.JOIN, name="skewed_join", inputs=[data.skewed_orders, data.users], about="the same rows"
         ),
         grouping("megabyte_records", "group_by_key of 300 records of 1 MB", 300, megabyte_pair, len),
-        replace(
-            summing("many_partitions", "reduce_by_key of 200k rows in 1,000", 200_000, int_pair, 1000),
-            repeats=1,
-        ),
+        summing("many_partitions", "reduce_by_key of 200k rows in 1,000", 200_000, int_pair, 1000),
+        replace(summing("many_to_many", "the same, into 1,000", 200_000, int_pair, 1000, True), repeats=1),
     ],
     subject=AIORDD,
     peers=[PYSPARK, DASK],

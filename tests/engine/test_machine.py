@@ -1,6 +1,7 @@
 """The scheduler's decisions, tested by feeding it events."""
 
 import random
+from collections import Counter
 
 import pytest
 
@@ -140,6 +141,31 @@ def test_nothing_waits_for_a_host_with_no_worker():
     assert len(harness.running) == 2
 
 
+def finish_quickly(harness, count):
+    for _ in range(count):
+        harness.tell("finished", next(iter(harness.running)), None, quick=True)
+
+
+def test_tasks_are_sent_early_only_while_they_are_quick():
+    harness = Harness("h", "h")
+    harness.submit(stage("r", 500, may_wait=True))
+    finish_quickly(harness, 60)
+    assert Counter(run.worker.id for run in harness.running.values()) == {"w0": 16, "w1": 16}
+    harness.tell("given_back", returned := list(harness.running)[-1])
+    harness.finish(*harness.running)
+    assert [run.early for run in harness.running.values()] == [False, False]
+    while returned not in harness.running:
+        finish_quickly(harness, 1)
+    assert (harness.running[returned].attempt, len(harness.running)) == (0, 2)
+
+
+def test_a_task_that_may_not_wait_is_never_sent_early():
+    harness = Harness("h", "h")
+    harness.submit(stage("r", 500))
+    finish_quickly(harness, 60)
+    assert len(harness.running) == 2
+
+
 class Simulation:
     """An output says which run of each indeterminate task it came from, so that a mixture shows."""
 
@@ -168,12 +194,13 @@ class Simulation:
             "width": rng.choice([0, 0, 2]),
             "replayable": rng.random() < 0.95,
         }
+        traits["may_wait"] = traits == {"indeterminate": False, "width": 0, "replayable": True}
         hosts = rng.choice([[], ["a"]])
 
         def plan(index, job):
             return Plan([p.whole if wide else p.task(index % p.size) for p, wide in parents], hosts, **traits)
 
-        return Stage(number, rng.randint(1, 3), plan)
+        return Stage(number, rng.randint(1, 3) if rng.random() < 0.95 else 24, plan)
 
     def submit(self):
         self.machine.add_job(job := Job(self.new_stage(100 + len(self.results))))
@@ -250,7 +277,9 @@ class Simulation:
             self.add_worker()
         elif kind > 4 and self.runs:
             inputs, _ = self.runs.pop(run := rng.choice(list(self.runs)))
-            if inputs and rng.random() < 0.9:
+            if run.early:
+                machine.given_back(run)
+            elif inputs and rng.random() < 0.9:
                 machine.input_lost(run, rng.choice(inputs))
             else:
                 machine.failed(run, KeyError())
@@ -263,7 +292,7 @@ class Simulation:
                 self.fault()
             elif self.runs:
                 _, version = self.runs.pop(run := self.rng.choice(list(self.runs)))
-                self.machine.finished(run, self.output(version))
+                self.machine.finished(run, self.output(version), quick=True)
             elif step >= 30:
                 break
         assert not self.machine.jobs, "a job never ended"
