@@ -12,12 +12,15 @@ from aiordd.shuffle.scatter import Scatter
 # The buckets are counted after each time slice, which must stay cheap.
 _MOST_LANE_BUCKETS = 256
 
-# About as many entries as a CPU's own cache holds.
-_CACHED_ENTRIES = 16_384
+# A table this large has outgrown a CPU's own cache.
+_LARGE_TABLE = 65_536
 _FEWEST_SEGMENTS = 8
-_STEADY = 0.75
-_ROWS_A_KEY = 4
+_STEADY_SHARE = 0.75
+# How often keys of a type may repeat before the table pays. Looking up an int reads less memory.
+_ROWS_A_KEY: dict[type | None, float] = {str: 4, bytes: 4, int: 1.5}
 _MOST_SAMPLED = 1 << 16
+# After this many rows in a bucket with no new key, all the keys have probably come.
+_QUIET_ROWS = 256
 # Floats are not here: their sum would depend, in its last digits, on when the choice was made.
 _EXACT_VALUES = frozenset({int, bool, type(None)})
 
@@ -71,7 +74,8 @@ class Bypass:
         self._sink: Sink | None = None
         self._over = not dealer.may_have_lane or len(dealer.buckets) < _FEWEST_SEGMENTS
         self._sample: set[Any] = set()
-        self._written = 0
+        # The rows that had been written when the sample began, and when it last grew.
+        self._sampled_from = self._last_new = 0
         # The table's entries and the records read, a little after the start.
         self._early = 0, 0
 
@@ -81,10 +85,10 @@ class Bypass:
             return None
         if self._sink is not None:
             self._over = not self._keys_are_rare()
-        elif len(table) >= _CACHED_ENTRIES:
+        elif len(table) >= _LARGE_TABLE:
             self._over = not self._may_pay(table)
             self._sink = None if self._over else Sink("dealt", self.dealer)
-        elif self._early[0] < _CACHED_ENTRIES // 4:
+        elif self._early[0] < _LARGE_TABLE // 4:
             self._early = len(table), self._metrics.records_read
         return None if self._over else self._sink
 
@@ -96,13 +100,21 @@ class Bypass:
         key, value = next(reversed(table.items()))
         entries, read = self._early
         # New keys come about as often as at the start, so few pairs find theirs in the table.
-        steady = (len(table) - entries) * read >= _STEADY * entries * (self._metrics.records_read - read)
-        return steady and is_plain(type(key)) and type(value) in _EXACT_VALUES
+        steady = (len(table) - entries) * read >= _STEADY_SHARE * entries * (
+            self._metrics.records_read - read
+        )
+        return steady and type(key) in _ROWS_A_KEY and type(value) in _EXACT_VALUES
 
     def _keys_are_rare(self) -> bool:
         buckets, written = self.dealer.buckets, self._metrics.records_written
-        if len(self._sample) > _MOST_SAMPLED:
-            self._sample, self._written = set(), written
+        if (known := len(self._sample)) > _MOST_SAMPLED:
+            self._sample, self._sampled_from = set(), written
         self._sample.update(buckets[0][::2])
-        keys = max(len(self._sample) * len(buckets), _CACHED_ENTRIES)
-        return not self.dealer.others and written - self._written < _ROWS_A_KEY * keys
+        if len(self._sample) != known:
+            self._last_new = written
+        keys = max(len(self._sample) * len(buckets), _LARGE_TABLE)
+        return (
+            not self.dealer.others
+            and written - self._sampled_from < keys * _ROWS_A_KEY.get(self.dealer.lane, 0)
+            and written - self._last_new < _QUIET_ROWS * len(buckets)
+        )

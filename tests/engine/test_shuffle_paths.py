@@ -59,9 +59,9 @@ def last_digits(a, b):
 @pytest.mark.parametrize(
     ("key", "fewest_written", "most_written"),
     [
-        (lambda n: n * 7919 % 150_001, 300_000, LARGE),
-        (lambda n: n * 7919 % 20_011, 40_000, 200_000),
-        (lambda n: n if n < 60_000 else float(n % 60_000), 60_000, 150_000),
+        (lambda n: str(n % 300_007), 310_000, LARGE),
+        (lambda n: n * 7919 % 100_003, 110_000, 300_000),
+        (lambda n: n if n < 120_000 else float(n % 120_000), 121_000, 300_000),
     ],
     ids=["rare keys", "keys that come often", "keys that change type"],
 )
