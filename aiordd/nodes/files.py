@@ -56,6 +56,7 @@ class SplitsNode(Node[T]):
                     async for batch in batches:
                         task.metrics.records_read += len(batch)
                         yield list(zip(repeat(piece.path), batch)) if self.with_path else batch  # type: ignore[arg-type]
+                        del batch
                 finally:
                     await close_quietly(batches)
                 if isinstance(piece, FileSplit):

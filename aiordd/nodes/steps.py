@@ -70,3 +70,4 @@ async def feed(
                     await task.pause()
                 if sink.limit and len(sink.state) >= sink.limit:
                     return
+            del part  # So that the next batch is made in the same memory, which is still in the cache.
