@@ -19,6 +19,7 @@ from aiordd.core.lineage import dependencies_of
 from aiordd.core.node import Node
 from aiordd.core.pacing import Pacer
 from aiordd.core.skipping import ErrorPolicy
+from aiordd.formats.input import FileSplit
 from aiordd.nodes.limit import Limit
 from aiordd.nodes.step_options import CallPlan
 from aiordd.shipping.broadcast import Broadcast
@@ -33,7 +34,7 @@ _PLANS = ("aiordd.core", "aiordd.nodes", "aiordd.formats", "aiordd.shuffle")
 _LIVE = ("aiordd.", "asyncio.", "anyio.", "logging")
 # Attributes of the engine's objects that differ between runs, and do not shape the records.
 _INCIDENTAL = frozenset(
-    {"ledger", "id", "packed", "writer", "dependencies", "width", "max_width", "hosts", "_parallelism"}
+    {"ledger", "id", "packed", "writer", "dependencies", "width", "max_width", "_parallelism"}
     | {"frames", "_frames", "_framer", "_pickled"}
 )
 _DATA_AT_ONCE = 256
@@ -175,6 +176,8 @@ def _wrapped(value: Any) -> list[object] | None:
             return [value.factory]
         case File():
             return [value.path, value.size, repr(value.version)]
+        case FileSplit():
+            return [value.file, value.start, value.length]
         case Address():
             return [str(value)]
         case CallPlan():

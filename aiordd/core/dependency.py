@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from aiordd.core.batches import Batches, unbatched
 from aiordd.core.node import Node, Partition, new_id
+from aiordd.core.pairs import without_columns
 
 if TYPE_CHECKING:
     from aiordd.core.partitioner import Partitioner
@@ -124,7 +126,13 @@ class ShuffleDependency(Dependency):
 
     def batches(self, split: Partition, task: TaskContext) -> Batches[tuple[Any, Any]]:
         """One partition of the shuffle, combined and ordered as asked, in batches."""
-        return task.own(task.read_shuffle(self, split.index))
+
+        async def as_lists() -> Batches[tuple[Any, Any]]:
+            async with aclosing(task.read_shuffle(self, split.index)) as batches:
+                async for batch in batches:
+                    yield without_columns(batch)
+
+        return task.own(as_lists())
 
     def iterator(self, split: Partition, task: TaskContext) -> AsyncGenerator[tuple[Any, Any], None]:
         """As `batches`, pair by pair."""

@@ -1,4 +1,4 @@
-"""What counts as a (key, value) pair."""
+"""What counts as a (key, value) pair, and batches of pairs."""
 
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
@@ -24,6 +24,10 @@ class Pairs(Sequence[tuple[Any, Any]]):
     def __getitem__(self, index: Any) -> Any:
         pair = self.firsts[index], self.seconds[index]
         return list(zip(*pair, strict=True)) if isinstance(index, slice) else pair
+
+
+def without_columns(batch: Sequence[Any]) -> Sequence[Any]:
+    return list(batch) if type(batch) is Pairs else batch
 
 
 def as_pair(record: Any) -> tuple[Any, Any]:

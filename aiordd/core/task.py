@@ -15,6 +15,7 @@ from aiordd.core.batches import Batches, detached
 from aiordd.core.errors import Origin, blame, log
 from aiordd.core.lifetimes import close_quietly
 from aiordd.core.pacing import Pacer, Ticker
+from aiordd.core.pairs import without_columns
 
 if TYPE_CHECKING:
     from aiordd.core.dependency import ShuffleDependency
@@ -120,8 +121,8 @@ class TaskContext:
         """The batches of a partition, from wherever they are: here, a cache or another process."""
         raise NotImplementedError
 
-    def open(self, node: Node[T], split: Partition) -> Batches[T]:
-        batches = self._supervise(node, split)
+    def open(self, node: Node[T], split: Partition, *, takes_columns: bool = False) -> Batches[T]:
+        batches = self._supervise(node, split, takes_columns)
         return self.own(detached(batches) if _stack_is_deep() else batches)
 
     def own(self, generator: G) -> G:
@@ -129,7 +130,7 @@ class TaskContext:
         self._generators[id(generator)] = generator
         return generator
 
-    async def _supervise(self, node: Node[T], split: Partition) -> Batches[T]:
+    async def _supervise(self, node: Node[T], split: Partition, takes_columns: bool) -> Batches[T]:
         tally = Tally(node.ledger.id, split.index)
         source = self.locate(node, split)
         try:
@@ -143,7 +144,7 @@ class TaskContext:
                     tally.whole = node.reads_all
                     return
                 if batch:
-                    yield batch
+                    yield batch if takes_columns else without_columns(batch)
                 del batch
                 await self.pause()
         except Exception as error:

@@ -42,7 +42,7 @@ class Shuffled(Node[tuple[Any, Any]]):
         return numbered(self.shuffle.partitioner.num_partitions)
 
     def compute_batches(self, split: Partition, task: TaskContext) -> Batches[tuple[Any, Any]]:
-        return self.shuffle.batches(split, task)
+        return task.read_shuffle(self.shuffle, split.index)
 
 
 class CombinedInPlace(Unary[tuple[Any, Any]]):

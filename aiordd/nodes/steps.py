@@ -60,7 +60,7 @@ async def feed(
     loop = FusedLoop(operations, sink, task, split.index)
     # A reader that may want only a few records gets them before much more is computed.
     lead = 1 if sink.kind == "records" else 0
-    async with aclosing(node.batches(split, task)) as batches:
+    async with aclosing(task.open(node, split, takes_columns=True)) as batches:
         async for batch in batches:
             while batch:
                 part, batch = (batch[:lead], batch[lead:]) if 0 < lead < len(batch) else (batch, ())

@@ -129,3 +129,23 @@ async def test_a_join_keeps_the_order_and_the_keys_of_its_left_side(ctx, right_k
 async def test_a_join_of_one_key_to_itself_streams(ctx):
     same = ctx.range(100_000).key_by(lambda _: 0)
     assert await same.join(same, 1).take(2) == [(0, (0, 0)), (0, (0, 1))]
+
+
+class KindsOfBatches(aiordd.Node):
+    def __init__(self, parent):
+        self.parent = parent
+        self.shuffle = aiordd.ShuffleDependency(parent, aiordd.HashPartitioner(1))
+        self.dependencies = [aiordd.OneToOneDependency(parent), self.shuffle]
+
+    async def get_partitions(self):
+        return [aiordd.Partition(0)]
+
+    async def compute(self, split, task):
+        for source in (self.parent, self.shuffle):
+            async for batch in source.batches(split, task):
+                yield type(batch)
+
+
+async def test_a_users_node_reads_shuffled_pairs_as_lists(ctx):
+    totals = ctx.range(10).key_by(str).reduce_by_key(add, 1)
+    assert await ctx.from_node(KindsOfBatches(totals.node)).collect() == [list, list]
