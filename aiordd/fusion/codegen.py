@@ -1,18 +1,16 @@
 """Generates one loop that takes each record through a run of plain steps and into a sink."""
 
 import ast
-import builtins
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import permutations
 from types import CellType, FunctionType
 from typing import Any, Literal, TypeAlias
 
 from aiordd.core.keys import PLAIN_HASH, count_keys
 from aiordd.core.pairs import as_pair
-from aiordd.fusion.inlining import Body, body_of, is_pair, only_takes_apart, substitute
+from aiordd.fusion.forms import Form, Inlined, adds, form_of, paired_with, returns_first, simple_constant
+from aiordd.fusion.inlining import is_pair, only_takes_apart, substitute
 
 StepKind: TypeAlias = Literal[
     "map", "filter", "flat_map", "map_values", "flat_map_values", "foreach", "key_by", "keys", "values"
@@ -28,30 +26,6 @@ LINES_PER_SLOT = 1_000_000
 # A list up to this long is passed on in one step, and this many keys are counted in one.
 _AT_ONCE = 1024
 
-_SUM = "{0} + {1}"
-_OPERATORS: dict[Any, str] = {
-    operator.add: _SUM,
-    operator.mul: "{0} * {1}",
-    operator.or_: "{0} | {1}",
-    operator.and_: "{0} & {1}",
-    min: "{1} if {1} < {0} else {0}",
-    max: "{1} if {1} > {0} else {0}",
-}
-
-
-@dataclass(frozen=True)
-class _Inlined:
-    body: Body
-    parameters: tuple[str, ...]
-    local_names: tuple[str, ...]
-    cells: tuple[str, ...]
-    module_names: tuple[str, ...]
-    builtin_names: tuple[str, ...]
-
-
-# How a function is applied: by a call (None), as an operator's template, or as its own expression.
-_Form: TypeAlias = _Inlined | str | None
-
 
 @dataclass(frozen=True)
 class Program:
@@ -61,35 +35,10 @@ class Program:
     key_variable: str
 
 
-def _form(function: Any, arity: int, inline: bool, in_sink: bool) -> _Form:
-    if arity == 2 and (template := next((t for f, t in _OPERATORS.items() if f is function), None)):
-        return template
-    if arity == 1 and type(function) is operator.itemgetter:
-        items = function.__reduce__()[1]
-        return f"{{0}}[{items[0]}]" if len(items) == 1 and type(items[0]) is int else None
-    if not inline or (body := body_of(function, arity)) is None or (in_sink and body.assignments):
-        return None
-    code = function.__code__
-    names = {
-        node.id
-        for tree in (*body.assignments, body.result)
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Name)
-    }
-    outer = sorted(names.difference(code.co_varnames, code.co_freevars))
-    in_module = tuple(name for name in outer if name in function.__globals__)
-    built_in = tuple(name for name in outer if name not in in_module)
-    if not all(hasattr(builtins, name) for name in built_in):
-        return None
-    return _Inlined(
-        body, code.co_varnames[:arity], code.co_varnames[arity:], code.co_freevars, in_module, built_in
-    )
-
-
 class _Writer:
     """Writes the loop's source. The current record is in one variable, or in two if it is a pair."""
 
-    def __init__(self, forms: Sequence[_Form]) -> None:
+    def __init__(self, forms: Sequence[Form]) -> None:
         self.forms = forms
         self.source: list[str] = []
         self.lines: list[int] = []
@@ -162,7 +111,7 @@ class _Writer:
 
     def argument(self, kind: StepKind) -> str:
         form = self.forms[self.step]
-        in_parts = isinstance(form, _Inlined) and only_takes_apart(form.body, form.parameters[0])
+        in_parts = isinstance(form, Inlined) and only_takes_apart(form.body, form.parameters[0])
         if in_parts and isinstance(self.record, tuple) and kind != "key_by":
             return ", ".join(self.record)
         return self.whole()
@@ -185,7 +134,7 @@ class _Writer:
             self.record = self.record[self.forms[i] == "{0}[1]"]
             return
         key, argument = self.pair() if kind.endswith("_values") else (None, self.argument(kind))
-        if kind == "map" and (constant := _paired_with(self.forms[i])) is not None:
+        if kind == "map" and (constant := paired_with(self.forms[i])) is not None:
             self.constants[f"v{i}"] = constant
             self.record = argument, f"v{i}"
             return
@@ -201,7 +150,7 @@ class _Writer:
                 self.line(" if type(keep) not in settled: refuse_awaitable(keep)")
             return
         if kind == "map" and is_pair(body):
-            if (constant := _simple_constant(body.elts[1])) is None:
+            if (constant := simple_constant(body.elts[1])) is None:
                 self.line(f"k{i}, v{i} = {result}")
             else:
                 self.expressions[result], self.constants[f"v{i}"] = body.elts[0], constant
@@ -233,11 +182,11 @@ class _Writer:
             self.line(f"rows.append({key}); rows.append({value})")
         elif kind in ("combine", "combine_first"):
             key, value = self.pair()
-            if kind == "combine_first" and self.constants.get(value) == "1" and _adds(self.forms[slot]):
+            if kind == "combine_first" and self.constants.get(value) == "1" and adds(self.forms[slot]):
                 self.count(key)
                 return
             created = value if kind == "combine_first" else self.call(slot + 1, value)
-            if kind == "combine_first" and _returns_first(self.forms[slot]):
+            if kind == "combine_first" and returns_first(self.forms[slot]):
                 self.line(f"state.setdefault({key}, {value})")
                 return
             self.line(f"old = state.get({key}, nothing)")
@@ -254,31 +203,8 @@ class _Writer:
             self.append("state", self.whole())
 
 
-def _returns_first(form: _Form) -> bool:
-    return isinstance(form, _Inlined) and getattr(form.body.result, "id", None) == form.parameters[0]
-
-
-def _adds(form: _Form) -> bool:
-    if not isinstance(form, _Inlined):
-        return form == _SUM
-    return ast.unparse(form.body.result) in (_SUM.format(*names) for names in permutations(form.parameters))
-
-
-def _simple_constant(tree: ast.expr) -> str | None:
-    is_simple = isinstance(tree, ast.Constant) and (tree.value is None or tree.value in (0, 1))
-    return ast.unparse(tree) if is_simple else None
-
-
-def _paired_with(form: _Form) -> str | None:
-    """The constant, if all that a function does is to put one beside its argument."""
-    match form:
-        case _Inlined(Body((), ast.Tuple([ast.Name(name), second])), (parameter,)) if name == parameter:
-            return _simple_constant(second)
-    return None
-
-
 @functools.lru_cache(maxsize=256)
-def _program(kinds: tuple[StepKind, ...], sink: SinkKind, forms: tuple[_Form, ...], paired: bool) -> Program:
+def _program(kinds: tuple[StepKind, ...], sink: SinkKind, forms: tuple[Form, ...], paired: bool) -> Program:
     writer = _Writer(forms)
     writer.record = ("k", "v") if paired else "x"
     writer.loop("k, v" if paired else "x", "batch")
@@ -291,7 +217,7 @@ def _program(kinds: tuple[StepKind, ...], sink: SinkKind, forms: tuple[_Form, ..
         writer.line("count_keys(state, keys)")
     fixed = ["tick", "state", "limit", "nothing", "settled", "iterate", "refuse_awaitable", "failed"]
     fixed += [f"{letter}{slot}" for slot in range(len(forms)) for letter in "fg"]
-    inlined = [form for form in forms if isinstance(form, _Inlined)]
+    inlined = [form for form in forms if isinstance(form, Inlined)]
     built_in = {name for form in inlined for name in form.builtin_names}
     # Defaults, since a local is the fastest kind of variable.
     defaults = [f"b_{name}={name}" for name in built_in] + ["type=type", "list=list", "len=len", "hash=hash"]
@@ -327,14 +253,15 @@ def build_loop(
     """The loop, the arguments that stand for `functions`, and what explains the loop's failures."""
     arities = [1] * len(kinds) + [2, 1]
     forms = tuple(
-        _form(function, arities[slot], inline, slot >= len(kinds)) for slot, function in enumerate(functions)
+        form_of(function, arities[slot], inline, slot >= len(kinds))
+        for slot, function in enumerate(functions)
     )
     program = _program(tuple(kinds), sink, forms, paired)
     cells: dict[str, CellType] = {}
     arguments: list[Any] = []
     for slot, (function, form) in enumerate(zip(functions, forms, strict=True)):
         arguments += [function, getattr(function, "__globals__", None)]
-        if isinstance(form, _Inlined):
+        if isinstance(form, Inlined):
             names = (f"c{slot}_{name}" for name in form.cells)
             cells.update(zip(names, function.__closure__ or (), strict=True))
     template = program.template

@@ -29,6 +29,7 @@ from aiordd.storage.memory import RECORD_OVERHEAD, Holding
 
 Pieces = AsyncIterator[Piece]
 
+# The right side is read first, as side 0.
 _LEFT = 1
 _ENTRY_BYTES = 128
 # Few enough to be still in the CPU's cache when the next step reads them.
@@ -63,23 +64,18 @@ class Join:
     async def _in_memory(self, left: Pieces, right: deque[Piece], task: TaskContext) -> Batches[Any]:
         table, is_unique = await _table_of(right, task)
         unseen = table.copy() if self.keeps_right else {}
+        absent = (None if self.keeps_left else NOTHING) if is_unique else self._unmatched
         async for piece in left:
             keys = piece.dict_keys()
             if unseen:
                 exhaust(map(unseen.pop, keys, repeat(None)))
-            if is_unique:
-                yield _matched(
-                    piece, list(map(table.get, keys, repeat(None if self.keeps_left else NOTHING)))
-                )
-            else:
-                for batch in _expanded(
-                    piece.keys, piece.values, map(table.get, keys, repeat(self._unmatched))
-                ):
-                    yield batch
+            found = list(map(table.get, keys, repeat(absent)))
+            batches = [_matched(piece, found)] if is_unique else _expanded(piece.keys, piece.values, found)
+            for batch in batches:
+                yield batch
         for keys, values in columns_of(unseen):
-            for batch in _expanded(
-                original_keys(keys), [None] * len(keys), zip(values) if is_unique else values
-            ):
+            partners = zip(values) if is_unique else values
+            for batch in _expanded(original_keys(keys), [None] * len(keys), partners):
                 yield batch
 
     async def _on_disk(self, both: Pieces, task: TaskContext) -> Batches[Any]:
@@ -113,7 +109,7 @@ class Join:
 
 
 async def _table_of(pieces: deque[Piece], task: TaskContext) -> tuple[dict[Any, Any], bool]:
-    """Each key's value, if no key has more than one, which most joins are like; or else its list of them."""
+    """Each key's value, and True, if no key has two; or else each key's list of values, and False."""
     single: dict[Any, Any] = {}
     records = 0
     for piece in pieces:
