@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from contextlib import aclosing
 from itertools import accumulate
 from typing import Any
 
@@ -11,7 +10,7 @@ from aiordd.core.dependency import ShuffleDependency
 from aiordd.core.node import Partition, RunJob
 from aiordd.core.partitioner import ordering_keys, refuse_nan
 from aiordd.core.task import TaskContext
-from aiordd.nodes.packed import Packed, unpacked
+from aiordd.nodes.packed import Packed, Sample
 from aiordd.nodes.unary import Unary
 from aiordd.shuffle.runs import first
 
@@ -24,15 +23,16 @@ class _KeySample(Unary[tuple[Any, float]]):
 
     def __init__(self, packed: Packed, key: Callable[[Any], Any] | None) -> None:
         super().__init__(packed)
-        self.key, self.serializer = key, packed.serializer
+        self.key = key
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[tuple[Any, float]]:
-        async with aclosing(unpacked(self.parent, self.serializer, split, task, sample=True)) as samples:
-            async for sample in samples:
-                with task.user_code:
-                    keys = sample.keys if self.key is None else [self.key(key) for key in sample.keys]
-                refuse_nan(keys)
-                yield list(zip(keys, sample.values, strict=True))
+        async with self.read(split, task) as batches:
+            async for batch in batches:
+                if isinstance(sample := batch[-1], Sample):
+                    with task.user_code:
+                        keys = sample.keys if self.key is None else [self.key(key) for key in sample.keys]
+                    refuse_nan(keys)
+                    yield [(key, sample.weight) for key in keys]
 
 
 async def sample_bounds(

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiordd.core.batches import Batches
 from aiordd.core.dependency import Serializer, ShuffleDependency
@@ -13,6 +13,12 @@ from aiordd.nodes.sampling import generator
 from aiordd.nodes.unary import Unary
 from aiordd.shuffle.pieces import Piece, decoded, encoder
 from aiordd.storage.codec import Framer
+
+
+class Sample(NamedTuple):
+    keys: list[Any]
+    # How many records each key stands for.
+    weight: float
 
 
 class _Sampler:
@@ -36,7 +42,7 @@ class _Sampler:
 
 
 class Packed(Unary[Any]):
-    """Its records are frames of pairs. With `samples`, the last is a frame of keys and their weights."""
+    """Its records are frames of pairs. With `samples`, the last is a `Sample`."""
 
     def __init__(self, shuffle: ShuffleDependency, samples: int = 0) -> None:
         super().__init__(shuffle.parent)
@@ -46,31 +52,24 @@ class Packed(Unary[Any]):
         self.ledger.level = "disk"
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Any]:
-        encode = encoder(self.serializer)
-        framer = Framer(encode)
+        framer = Framer(encoder(self.serializer))
         sampler = _Sampler(self.samples, split.index) if self.samples else None
         async with aclosing(outgoing_pieces(self.parent, self.aggregator, split, task)) as pieces:
             async for piece in pieces:
                 if sampler:
                     sampler.add(piece)
                 for frame, _ in framer.frames(piece.rows(), 2):
-                    yield [(False, frame)]
+                    yield [frame]
         if sampler and sampler.keys:
-            weights = [sampler.seen / len(sampler.keys)] * len(sampler.keys)
-            yield [(True, encode(Piece(sampler.keys, weights, 0).rows()))]
+            yield [Sample(sampler.keys, sampler.seen / len(sampler.keys))]
 
 
 async def unpacked(
-    node: Node[Any],
-    serializer: Serializer | None,
-    split: Partition,
-    task: TaskContext,
-    *,
-    sample: bool = False,
+    node: Node[Any], serializer: Serializer | None, split: Partition, task: TaskContext
 ) -> AsyncGenerator[Piece, None]:
-    """The pairs, or else the sample, in `node`, which gives the records of a `Packed`."""
+    """The pairs in `node`, which gives the records of a `Packed`."""
     async with aclosing(node.batches(split, task)) as batches:
         async for batch in batches:
-            for is_sample, frame in batch:
-                if is_sample is sample:
+            for frame in batch:
+                if not isinstance(frame, Sample):
                     yield decoded([frame], serializer)

@@ -126,9 +126,8 @@ class Action:
             pack_node(node)
         for link in dependencies_of(node):
             if isinstance(link, ShuffleDependency):
-                link.writer = link.writer or await writer_for(
-                    link, ledger.origin, self.runner.default_parallelism
-                )
+                writer = await writer_for(link, ledger.origin, self.runner.default_parallelism)
+                link.writer = link.writer or writer  # Another action may have got there first.
                 pack_node(link.writer)
         ledger.ready = True
 

@@ -97,13 +97,13 @@ class Bypass:
             await self.dealer.catch_up()
 
     def _may_pay(self, table: dict[Any, Any]) -> bool:
-        key, value = next(reversed(table.items()))
         entries, read = self._early
         # New keys come about as often as at the start, so few pairs find theirs in the table.
         steady = (len(table) - entries) * read >= _STEADY_SHARE * entries * (
             self._metrics.records_read - read
         )
-        return steady and type(key) in _ROWS_A_KEY and type(value) in _EXACT_VALUES
+        is_simple = type(next(reversed(table))) in _ROWS_A_KEY
+        return steady and is_simple and _EXACT_VALUES.issuperset(map(type, table.values()))
 
     def _keys_are_rare(self) -> bool:
         buckets, written = self.dealer.buckets, self._metrics.records_written

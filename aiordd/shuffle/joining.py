@@ -20,18 +20,22 @@ from aiordd.core.keys import original_keys
 from aiordd.core.pairs import Pairs
 from aiordd.core.task import TaskContext
 from aiordd.fusion.loop import NOTHING
+from aiordd.shipping.pickling import dumps
 from aiordd.shuffle.aggregating import aggregate
 from aiordd.shuffle.pieces import Piece
 from aiordd.shuffle.scatter import exhaust
 from aiordd.shuffle.sorting import sort
 from aiordd.shuffle.tables import GroupTable, columns_of
+from aiordd.storage.codec import decode
 from aiordd.storage.memory import RECORD_OVERHEAD, Holding
+from aiordd.storage.workspace import SpillFile
 
 Pieces = AsyncIterator[Piece]
 
 # The right side is read first, as side 0.
 _LEFT = 1
 _ENTRY_BYTES = 128
+_MOST_CARRIED_BYTES = 1024
 # Few enough to be still in the CPU's cache when the next step reads them.
 _ROWS_AT_ONCE = 1024
 
@@ -42,10 +46,6 @@ class Join:
 
     keeps_left: bool = False
     keeps_right: bool = False
-
-    @property
-    def _unmatched(self) -> Sequence[None]:
-        return [None] if self.keeps_left else ()
 
     async def rows(self, left: Pieces, right: Pieces, task: TaskContext) -> Batches[Any]:
         held: deque[Piece] = deque()
@@ -64,7 +64,9 @@ class Join:
     async def _in_memory(self, left: Pieces, right: deque[Piece], task: TaskContext) -> Batches[Any]:
         table, is_unique = await _table_of(right, task)
         unseen = table.copy() if self.keeps_right else {}
-        absent = (None if self.keeps_left else NOTHING) if is_unique else self._unmatched
+        absent: object = (
+            (None if is_unique else [None]) if self.keeps_left else (NOTHING if is_unique else ())
+        )
         async for piece in left:
             keys = piece.dict_keys()
             if unseen:
@@ -79,23 +81,21 @@ class Join:
                 yield batch
 
     async def _on_disk(self, both: Pieces, task: TaskContext) -> Batches[Any]:
-        # Groups that are themselves on disk stay here, and are referred to by their index.
-        large: list[Sequence[Any]] = []
+        shelf = _Shelf(task.workspace.spill_file())
 
         def by_position(key: Any, rights: Sequence[Any], lefts: Sequence[Any]) -> Iterable[tuple[Any, Any]]:
-            partners: Any = rights or self._unmatched
-            if not isinstance(partners, list | tuple):
-                large.append(rights)
-                partners = len(large) - 1
             if not lefts:
-                return [(inf, (key, None, partners))] if self.keeps_right else ()
-            return ((n, (own_key, value, partners)) for n, own_key, value in lefts) if partners != () else ()
+                return [(inf, (key, None, shelf.put(rights, 1)))] if self.keeps_right else ()
+            if not (rights or self.keeps_left):
+                return ()
+            ticket = shelf.put(rights or [None], len(lefts))
+            return ((position, (own_key, value, ticket)) for position, own_key, value in lefts)
 
         async def numbered(groups: Batches[Any]) -> Pieces:
             async for batch in groups:
                 pairs = chain.from_iterable(by_position(key, *sides) for key, sides in batch)
-                while rows := list(chain.from_iterable(islice(pairs, _ROWS_AT_ONCE))):
-                    yield Piece.of_rows(rows, len(rows) * RECORD_OVERHEAD)
+                for some in filter(None, _in_slices(pairs, task)):
+                    yield Piece.of_rows(list(chain.from_iterable(some)), 2 * len(some) * RECORD_OVERHEAD)
                     await task.pause()
 
         async with (
@@ -103,9 +103,45 @@ class Join:
             aclosing(sort(task.own(numbered(groups)), KeyOrdering(), task)) as batches,
         ):
             async for batch in batches:
-                keys, values, partners = zip(*(match for _, match in batch), strict=True)
-                for rows in _expanded(keys, values, (large[p] if type(p) is int else p for p in partners)):
-                    yield rows
+                rows = (
+                    (key, (left, right)) for _, (key, left, ticket) in batch for right in shelf.get(ticket)
+                )
+                for some in _in_slices(rows, task):
+                    yield some
+
+
+class _Shelf:
+    """Keeps a key's right values while its left ones are sorted, so that each need not carry a copy."""
+
+    def __init__(self, file: SpillFile) -> None:
+        self._file = file
+        self._spilled: list[Sequence[Any]] = []
+
+    def put(self, values: Sequence[Any], readers: int) -> Any:
+        """A ticket for `get`: an index, an extent, or the values themselves if that costs less."""
+        if not isinstance(values, list):
+            self._spilled.append(values)
+            return len(self._spilled) - 1
+        if readers > 1 and len(frame := dumps(values)) > _MOST_CARRIED_BYTES:
+            return self._file.append(frame)
+        return values
+
+    def get(self, ticket: Any) -> Any:
+        if isinstance(ticket, tuple):
+            return decode(self._file.read(ticket))
+        return self._spilled[ticket] if isinstance(ticket, int) else ticket
+
+
+def _in_slices(rows: Iterable[Any], task: TaskContext) -> Iterator[list[Any]]:
+    """For rows that are read from disk and may be large. A time slice bounds how much a batch holds."""
+    batch, clock = [], task.clock
+    for row in rows:
+        batch.append(row)
+        if clock.due or len(batch) >= _ROWS_AT_ONCE:
+            clock.due = False
+            yield batch
+            batch = []
+    yield batch
 
 
 async def _table_of(pieces: deque[Piece], task: TaskContext) -> tuple[dict[Any, Any], bool]:

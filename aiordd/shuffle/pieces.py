@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from itertools import chain
+from operator import countOf
 from typing import Any, NamedTuple
 
 from aiordd.core.dependency import Serializer, ShuffleDependency
@@ -16,6 +17,7 @@ from aiordd.storage.memory import RECORD_OVERHEAD
 _SMALLEST_PIECE = 16 * 1024
 _FRAME_COST = 128
 _FEWEST_JOINED = 16
+_SHORT_KEY = 40
 
 
 class Piece(NamedTuple):
@@ -43,13 +45,14 @@ class Piece(NamedTuple):
         return rows
 
 
+def _are_short_strings(keys: list[Any]) -> bool:
+    # A long key may be one object in many pairs, which pickle writes once.
+    return countOf(map(type, keys), str) == len(keys) and sum(map(len, keys)) <= _SHORT_KEY * len(keys)
+
+
 def _encode(rows: list[Any]) -> bytes:
-    """Keys that are all strings go as one text, which is made and taken apart in half the time."""
-    if (
-        len(rows) >= 2 * _FEWEST_JOINED
-        and type(rows[0]) is str
-        and set(map(type, keys := rows[::2])) == {str}
-    ):
+    """Short strings go as one text, which is made and taken apart in half the time."""
+    if len(rows) >= 2 * _FEWEST_JOINED and type(rows[0]) is str and _are_short_strings(keys := rows[::2]):
         text = "\0".join(keys)
         if text.count("\0") == len(keys) - 1:
             return dumps((text, rows[1::2]))

@@ -2,6 +2,7 @@
 
 import asyncio
 import marshal
+import struct
 from collections import Counter
 from operator import add
 
@@ -149,3 +150,22 @@ class KindsOfBatches(aiordd.Node):
 async def test_a_users_node_reads_shuffled_pairs_as_lists(ctx):
     totals = ctx.range(10).key_by(str).reduce_by_key(add, 1)
     assert await ctx.from_node(KindsOfBatches(totals.node)).collect() == [list, list]
+
+
+async def test_a_long_key_in_many_pairs_is_not_written_for_each(ctx):
+    pairs = ctx.range(4).map(lambda n: str(n) * 5000).flat_map(lambda text: [(text, n) for n in range(2000)])
+    assert await pairs.group_by_key().count() == 4
+    assert ctx.jobs[-1].metrics.bytes_written < 1_000_000
+
+
+class IntPairs:
+    def dumps(self, pairs):
+        return b"".join(struct.pack("qq", *pair) for pair in pairs)
+
+    def loads(self, data):
+        return list(struct.iter_unpack("qq", data))
+
+
+async def test_a_sort_gives_its_serializer_nothing_but_the_pairs(ctx):
+    pairs = ctx.range(100).key_by(lambda n: -n).sort_by_key(serializer=IntPairs())
+    assert await pairs.values().collect() == list(range(99, -1, -1))

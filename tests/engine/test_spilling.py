@@ -5,6 +5,7 @@ import random
 import resource
 from operator import add
 
+import psutil
 import pytest
 from probes import blocks
 
@@ -129,6 +130,27 @@ async def test_a_hot_keys_values_stay_on_disk_and_read_like_a_list(contexts):
         (False, 100_000, total, total, 99_999, [5, 6, 7], shown)
     ]
     assert await groups.collect() == [(0, list(range(100_000)))]
+
+
+@pytest.mark.parametrize("hot_left", [False, True])
+async def test_a_spilled_join_holds_few_large_values_at_a_time(hot_left):
+    def resident(_):
+        return psutil.Process().memory_info().rss
+
+    async with aiordd.Context(workers=1, memory="8MB") as ctx:
+        large = ctx.range(1000).map(lambda n: (0, bytes([n % 256]) * 200_000))
+        other = ctx.range(150).map(lambda n: (n, bytes([n]) * 100_000))
+        joined = large.join(other) if hot_left else other.join(large)
+        before = await ctx.range(1).map(resident).max()
+        assert await joined.map(resident).max() < before + 100_000_000
+        assert ctx.jobs[-1].metrics.bytes_spilled
+
+
+async def test_a_spilled_join_does_not_write_a_right_value_for_each_left_one(contexts):
+    right = contexts[0].range(400).map(lambda n: (n, bytes([n % 256]) * 5000))
+    joined = contexts[0].range(20_000).key_by(lambda n: n % 400).join(right)
+    assert await joined.filter(lambda row: row[1][1][0] == row[0] % 256).count() == 20_000
+    assert 0 < contexts[0].jobs[-1].metrics.bytes_spilled < 20_000_000
 
 
 async def test_a_large_cartesian_side_spills(contexts):
