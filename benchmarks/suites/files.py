@@ -117,7 +117,6 @@ SUITE = Suite(
             name="json_aggregation",
             about="json_lines, filter, reduce_by_key",
             jobs=core.JSON_LOGS.jobs | {"rdd": lambda ctx, path: core.revenue(ctx.json_lines(path))},
-            repeats=3,
         ),
         reader("text", data.events, "text_file", line_length, bag_text),
         reader("gzip", data.gzipped_events, "text_file", line_length, bag_text),
@@ -163,6 +162,6 @@ SUITE = Suite(
     ],
     subject=AIORDD,
     peers=[PYSPARK, DASK],
-    repeats=1,
+    repeats=3,
     limit=30,
 )
