@@ -105,6 +105,7 @@ class WorkerTask(TaskContext):
         self._worker = worker
         inputs = {(source, index): blocks for source, index, blocks in assignment.inputs}
         self.workspace = Workspace(worker.store, worker.budget, self.metrics, assignment.output_name, inputs)
+        self.on_complete(self.workspace.close)
 
     def locate(self, node: Node[Any], split: Partition) -> Batches[Any]:
         return node.compute_batches(self.splits.get((node.ledger.id, split.index), split), self)
@@ -219,8 +220,8 @@ class Worker(wire.Peer):
             task.progress_timer.cancel()
 
     async def _read_blob(self, block: Any) -> bytes:
-        async with aclosing(self.store.read_all([Block(*block)], 0)) as frames:
-            return b"".join([frame async for frame in frames])
+        async with aclosing(self.store.read_all([(Block(*block), 0)])) as frames:
+            return b"".join([frame async for frame in frames if frame is not None])
 
     async def _load(self, task: WorkerTask, assignment: Assignment) -> Node[Any]:
         found = Unpacking(values=self._broadcasts)

@@ -47,7 +47,7 @@ class CachedBlocks(Node[Any]):
     """Takes a cached node's place in a task."""
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Any]:
-        async with aclosing(task.workspace.read(self.ledger.id, split.index, 0)) as frames:
+        async with aclosing(task.workspace.read(self.ledger.id, split.index, segmented=False)) as frames:
             async for frame in frames:
                 batch = decode(frame)
                 task.metrics.records_read += len(batch)

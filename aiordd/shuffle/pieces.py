@@ -85,7 +85,7 @@ async def read_pieces(
     dependency: ShuffleDependency, segment: int, task: TaskContext, side: int = 0
 ) -> AsyncGenerator[Piece, None]:
     """One segment of a shuffle, in map order."""
-    async with aclosing(task.workspace.read(dependency.id, segment, segment)) as frames:
+    async with aclosing(task.workspace.read(dependency.id, segment, segmented=True)) as frames:
         held: list[bytes] = []
         size = 0
         while True:

@@ -32,6 +32,9 @@ class Block(NamedTuple):
     table_offset: int
 
 
+Segment: TypeAlias = tuple[Block, int]
+
+
 class Output(NamedTuple):
     """A task's block, its size, and a byte for each segment that is 1 if the segment has records."""
 
@@ -141,8 +144,8 @@ class BlockStore(ABC):
         self.folder = folder
 
     @abstractmethod
-    def read_all(self, blocks: Iterable[Block], segment: int) -> AsyncGenerator[bytes, None]:
-        """The frames of one segment, which has some, of each block. Raises BlockLostError(name)."""
+    def read_all(self, segments: Iterable[Segment]) -> AsyncGenerator[bytes | None, None]:
+        """The frames of each segment, which has some, and then None. Raises BlockLostError(name)."""
 
     def attach(self, worker: Any) -> None:  # noqa: B027
         """Gives a store in a worker process the connection to that process's parent."""
@@ -192,7 +195,8 @@ class LocalStore(BlockStore):
     def __init__(self, folder: str) -> None:
         super().__init__("", folder)
 
-    async def read_all(self, blocks: Iterable[Block], segment: int) -> AsyncGenerator[bytes, None]:
-        for block in blocks:
-            for frame in self.read_local(block, segment):
+    async def read_all(self, segments: Iterable[Segment]) -> AsyncGenerator[bytes | None, None]:
+        for segment in segments:
+            for frame in self.read_local(*segment):
                 yield frame
+            yield None

@@ -3,13 +3,16 @@
 import os
 import tempfile
 import weakref
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice, takewhile
 from typing import Any
 
+from aiordd.core.lifetimes import close_quietly
 from aiordd.core.task import Metrics
-from aiordd.storage.blocks import Block, BlockStore, BlockWriter, Extent, FrameFile, writing_scratch
+from aiordd.storage.blocks import Block, BlockStore, BlockWriter, Extent, FrameFile, Segment, writing_scratch
 from aiordd.storage.memory import Budget
 
 
@@ -37,6 +40,8 @@ class Workspace:
     output_name: str
     # The blocks with records for this task, in map order, by shuffle or cached node and partition.
     inputs: Mapping[tuple[int, int], Sequence[Sequence[Any]]]
+    # For each source, which of the filled inputs its store will give next, and the frames.
+    _reading: dict[int, tuple[int, AsyncGenerator[bytes | None, None]]] = field(default_factory=dict)
 
     def create_output(self, segments: int) -> BlockWriter:
         return self.store.create(self.output_name, segments)
@@ -44,9 +49,38 @@ class Workspace:
     def spill_file(self) -> SpillFile:
         return SpillFile(self.store.folder, self.metrics)
 
-    async def read(self, source_id: int, index: int, segment: int) -> AsyncGenerator[bytes, None]:
-        blocks = map(Block._make, self.inputs[source_id, index])
-        async with aclosing(self.store.read_all(blocks, segment)) as frames:
-            async for frame in frames:
-                self.metrics.bytes_read += len(frame)
-                yield frame
+    @cached_property
+    def _filled(self) -> list[tuple[int, int]]:
+        return sorted(key for key, blocks in self.inputs.items() if blocks)
+
+    def _segments_from(self, position: int, segmented: bool) -> Iterator[Segment]:
+        source_id = self._filled[position][0]
+        for key in takewhile(lambda key: key[0] == source_id, islice(self._filled, position, None)):
+            for block in self.inputs[key]:
+                yield Block._make(block), key[1] if segmented else 0
+
+    async def read(self, source_id: int, index: int, *, segmented: bool) -> AsyncGenerator[bytes, None]:
+        """One segment of a shuffle, or one cached partition.
+
+        The store is asked for the source's later ones too, so that a cluster can fetch many at once.
+        """
+        if not (blocks := len(self.inputs[source_id, index])):
+            return
+        position = bisect_left(self._filled, (source_id, index))
+        expected, frames = self._reading.pop(source_id, (None, None))
+        try:
+            if frames is None or expected != position:
+                await close_quietly(frames)
+                frames = self.store.read_all(self._segments_from(position, segmented))
+            for _ in range(blocks):
+                while (frame := await anext(frames)) is not None:
+                    self.metrics.bytes_read += len(frame)
+                    yield frame
+            if source_id not in self._reading:
+                self._reading[source_id], frames = (position + 1, frames), None
+        finally:
+            await close_quietly(frames)
+
+    async def close(self) -> None:
+        while self._reading:
+            await close_quietly(self._reading.popitem()[1][1])

@@ -19,7 +19,7 @@ JOINED, SAID, LEFT, ANSWER = "joined", "said", "left", "answer"
 # Stands where a worker's request has its task's stream, and makes it a request to the node for blocks.
 FETCH = "fetch"
 # What the answer holds besides frames.
-END_OF_BLOCK, LOST = 0, 1
+END_OF_SEGMENT, LOST = 0, 1
 
 
 class Request(NamedTuple):
