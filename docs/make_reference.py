@@ -29,7 +29,7 @@ SECTIONS["Nodes"] = sorted(set(PUBLIC).difference(*SECTIONS.values()))
 MADE_BY_ENGINE = {"RDD", "RecordStream", "JobGroup", "TaskContext", "EventStream", *SECTIONS["Shared state"]}
 # Members that only the engine uses.
 INTERNAL = {"locate", "open", "own", "complete", "segments", "ledger", "in_worker", "workspace"}
-INTERNAL |= {"skip", "system", "content", "squares", "frames", "opening"}
+INTERNAL |= {"skip", "system", "content", "squares", "frames", "opening", "map_side_aggregator"}
 # These have no docstring to read.
 ALIASES = {"ContextDep": "Annotate a handler's parameter with it to get the app's Context."}
 

@@ -117,6 +117,10 @@ class ShuffleDependency(Dependency):
         # The node that writes the map side. The scheduler makes it.
         self.writer: Node[Any] | None = None
 
+    @property
+    def map_side_aggregator(self) -> Aggregator | None:
+        return self.aggregator if self.map_side_combine else None
+
     def segments(self, index: int) -> range:
         """The segments of each map output that make up partition `index`."""
         total, partitions = self.segmenter.num_partitions, self.partitioner.num_partitions

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from aiordd.core.batches import Batches, detached
@@ -104,7 +103,7 @@ class TaskContext:
 
     async def pause(self) -> None:
         """Lets other work run if this task's time slice is over. Call it between pieces of long work."""
-        if perf_counter() > self.pacer.deadline:
+        if self.pacer.due:
             await self.pacer.pause()
 
     async def skip(self, policy: ErrorPolicy, record: object, error: Exception) -> None:

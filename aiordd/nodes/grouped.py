@@ -42,20 +42,20 @@ class Grouped(Node[tuple[Any, Any]]):
     async def get_partitions(self) -> Sequence[Partition]:
         return numbered(self.count)
 
-    def _side(self, side: int, split: Partition, segment: int, task: TaskContext, label: int = 0) -> Pieces:
+    def _side(self, side: int, split: Partition, segment: int, task: TaskContext) -> Pieces:
         link = self.dependencies[side]
         if isinstance(link, ShuffleDependency):
-            return read_pieces(link, segment, task, label)
-        return pieces_of_pairs(link.parent, split, task, label)
+            return read_pieces(link, segment, task)
+        return pieces_of_pairs(link.parent, split, task)
 
     async def _segment(self, split: Partition, segment: int, task: TaskContext) -> Batches[tuple[Any, Any]]:
         sides = len(self.dependencies)
 
         async def in_turn() -> Pieces:
             for side in range(sides):
-                async with aclosing(self._side(side, split, segment, task, side)) as pieces:
+                async with aclosing(self._side(side, split, segment, task)) as pieces:
                     async for piece in pieces:
-                        yield piece
+                        yield piece._replace(side=side)
 
         async with (
             aclosing(in_turn()) as pieces,

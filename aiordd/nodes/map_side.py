@@ -40,7 +40,7 @@ async def combined_pieces(
             async for _ in slices:
                 if bypass is not None:
                     sink.detour = bypass.detour(table)
-                    await bypass.catch_up()
+                    await bypass.dealer.catch_up()
                 grown, entries = len(table) - entries, len(table)
                 if table and (sink.detour or holding.must_spill(grown * _ENTRY_BYTES)):
                     for keys, values in columns_of(table):

@@ -46,7 +46,7 @@ class Packed(Unary[Any]):
 
     def __init__(self, shuffle: ShuffleDependency, samples: int = 0) -> None:
         super().__init__(shuffle.parent)
-        self.aggregator = shuffle.aggregator if shuffle.map_side_combine else None
+        self.aggregator = shuffle.map_side_aggregator
         self.serializer = shuffle.serializer
         self.samples = samples
         self.ledger.level = "disk"

@@ -35,7 +35,7 @@ class ShuffleWriter(Unary[Output]):
         super().__init__(packed or dependency.parent)
         self.reads_packed = packed is not None
         self.target = dependency.segmenter
-        self.aggregator = dependency.aggregator if dependency.map_side_combine else None
+        self.aggregator = dependency.map_side_aggregator
         self.serializer = dependency.serializer
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Output]:

@@ -92,10 +92,6 @@ class Bypass:
             self._early = len(table), self._metrics.records_read
         return None if self._over else self._sink
 
-    async def catch_up(self) -> None:
-        if self._sink is not None:
-            await self.dealer.catch_up()
-
     def _may_pay(self, table: dict[Any, Any]) -> bool:
         entries, read = self._early
         # New keys come about as often as at the start, so few pairs find theirs in the table.

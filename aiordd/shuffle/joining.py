@@ -64,9 +64,9 @@ class Join:
     async def _in_memory(self, left: Pieces, right: deque[Piece], task: TaskContext) -> Batches[Any]:
         table, is_unique = await _table_of(right, task)
         unseen = table.copy() if self.keeps_right else {}
-        absent: object = (
-            (None if is_unique else [None]) if self.keeps_left else (NOTHING if is_unique else ())
-        )
+        absent: object = None if self.keeps_left else NOTHING
+        if not is_unique:
+            absent = [None] if self.keeps_left else ()
         async for piece in left:
             keys = piece.dict_keys()
             if unseen:
