@@ -60,6 +60,7 @@ class Ledger:
     locations: Sequence[Sequence[str]] | None = None
     prepared: Once[None] | None = None
     parcel: Parcel | None = None
+    arguments: tuple[Any, ...] | None = None
     # Roughly the bytes of input behind the node; 0 if unknown.
     size_hint = 0
     ready = False

@@ -25,7 +25,16 @@ class Base(Generic[T_co]):
         self._runner = runner
         self.node = node
 
-    def _wrap(self, node: Node[Any]) -> RDD[Any]:
+    def _wrap(self, node: Node[Any], *arguments: object) -> RDD[Any]:
+        """The RDD of a new node. A checkpoint knows it by the method's name, this RDD and `arguments`.
+
+        Give all that shapes the records, other parents included, as the user gave it: no default that
+        depends on the context, and none of the engine's own objects. Stored checkpoints depend on the order.
+        """
+        node.ledger.arguments = (self.node, *arguments)
+        return self._rdd_of(node)
+
+    def _rdd_of(self, node: Node[Any]) -> RDD[Any]:
         return cast("RDD[Any]", type(self)(self._runner, node))
 
     def _node_of(self, other: object) -> Node[Any]:

@@ -47,7 +47,7 @@ class Shapes(Steps[T_co]):
         >>> await ctx.parallelize([("a", 1)]).keys().collect()
         ['a']
         """
-        return self._step("keys", bool, {})
+        return self._wrap(self._step("keys", bool, {}).node)
 
     def values(self: Shapes[tuple[Any, V]]) -> RDD[V]:
         """The value of each pair.
@@ -55,7 +55,7 @@ class Shapes(Steps[T_co]):
         >>> await ctx.parallelize([("a", 1)]).values().collect()
         [1]
         """
-        return self._step("values", bool, {})
+        return self._wrap(self._step("values", bool, {}).node)
 
     def union(self, other: RDD[U]) -> RDD[T_co | U]:
         """This RDD's partitions and then the other's, with duplicates. Also written `a + b`.
@@ -63,7 +63,7 @@ class Shapes(Steps[T_co]):
         >>> await ctx.range(2).union(ctx.range(2)).collect()
         [0, 1, 0, 1]
         """
-        return self._wrap(Union([self.node, self._node_of(other)]))
+        return self._wrap(Union([self.node, self._node_of(other)]), other.node)
 
     def __add__(self, other: RDD[U]) -> RDD[T_co | U]:
         return self.union(other)
@@ -75,7 +75,7 @@ class Shapes(Steps[T_co]):
         >>> await numbers.zip(numbers.map(str)).collect()
         [(0, '0'), (1, '1'), (2, '2')]
         """
-        return self._wrap(Zip(self.node, self._node_of(other)))
+        return self._wrap(Zip(self.node, self._node_of(other)), other.node)
 
     def zip_with_index(self) -> RDD[tuple[T_co, int]]:
         """Pairs each record with its position. The first action on it also counts the partitions.
@@ -99,7 +99,7 @@ class Shapes(Steps[T_co]):
         >>> await ctx.range(2, num_slices=1).cartesian(ctx.parallelize("ab", 1)).collect()
         [(0, 'a'), (0, 'b'), (1, 'a'), (1, 'b')]
         """
-        return self._wrap(Cartesian(self.node, self._node_of(other)))
+        return self._wrap(Cartesian(self.node, self._node_of(other)), other.node)
 
     def coalesce(self, num_partitions: int, shuffle: bool = False) -> RDD[T_co]:
         """Joins neighbouring partitions down to `num_partitions`, in order. With `shuffle`, `repartition`.
@@ -108,7 +108,8 @@ class Shapes(Steps[T_co]):
         [[0, 1], [2, 3]]
         """
         count = whole_number("num_partitions", num_partitions)
-        return self._wrap(Repartitioned(self.node, count) if shuffle else Coalesce(self.node, count))
+        node = Repartitioned(self.node, count) if shuffle else Coalesce(self.node, count)
+        return self._wrap(node, count, bool(shuffle))
 
     def repartition(self, num_partitions: int) -> RDD[T_co]:
         """Deals the records evenly into `num_partitions`, by a shuffle.
@@ -127,9 +128,10 @@ class Shapes(Steps[T_co]):
         True
         """
         check_fraction(fraction, with_replacement)
+        arguments = with_replacement, float(fraction), seed
         if with_replacement:
-            return self._wrap(Resample(self.node, fraction, fixed_seed(seed)))
-        return self._wrap(Band(self.node, 0, fraction, fixed_seed(seed)))
+            return self._wrap(Resample(self.node, fraction, fixed_seed(seed)), *arguments)
+        return self._wrap(Band(self.node, 0, fraction, fixed_seed(seed)), *arguments)
 
     def sample_by_key(
         self: Shapes[tuple[K, V]],
@@ -144,7 +146,8 @@ class Shapes(Steps[T_co]):
         """
         for fraction in fractions.values():
             check_fraction(fraction, with_replacement)
-        return self._wrap(SampleByKey(self.node, with_replacement, fractions, fixed_seed(seed)))
+        node = SampleByKey(self.node, with_replacement, fractions, fixed_seed(seed))
+        return self._wrap(node, with_replacement, dict(fractions), seed)
 
     def random_split(self, weights: Sequence[float], seed: int | None = None) -> list[RDD[T_co]]:
         """Splits the records at random, in proportion to `weights`. Each record is in exactly one part.
@@ -157,7 +160,8 @@ class Shapes(Steps[T_co]):
             raise ValueError(f"weights must be 0 or more, and not all 0; not {weights!r}")
         shared_seed, totals = fixed_seed(seed), [0, *accumulate(weights)]
         edges = pairwise(total / totals[-1] for total in totals)
-        return [self._wrap(Band(self.node, low, high, shared_seed)) for low, high in edges]
+        # The seed as drawn, since a part saved by another run would overlap this run's other parts.
+        return [self._wrap(Band(self.node, *edge, shared_seed), *edge, shared_seed) for edge in edges]
 
     def pipe(
         self, command: str | Sequence[str], env: Mapping[str, str] | None = None, check_code: bool = True
@@ -169,4 +173,6 @@ class Shapes(Steps[T_co]):
         >>> await ctx.parallelize(["a", "b"]).pipe("tr a-z A-Z").collect()
         ['A', 'B']
         """
-        return self._wrap(Piped(self.node, command, env, check_code))
+        node = Piped(self.node, command, env, check_code)
+        words = command if isinstance(command, str) else list(command)
+        return self._wrap(node, words, sorted((env or {}).items()), bool(check_code))
