@@ -38,7 +38,7 @@ class Rows:
 
     def last_end(self, data: bytes | bytearray, seen: int) -> int:
         # A long row is scanned again only once it has grown by a quarter.
-        if len(data) < self._next_try:
+        if seen and len(data) < self._next_try:
             return 0
         end = self._end_of_rows(data, len(data) - data.endswith(b"\r"))
         self._next_try = 0 if end else len(data) * 5 // 4

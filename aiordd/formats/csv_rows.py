@@ -72,7 +72,10 @@ class CsvInputFormat(EncodedInputFormat[Any]):
             start, blocks = body, _without_first(body, self.blocks(whole))
         else:
             start = await rows.boundary(file, body, split.start, limit)
-            end = await rows.boundary(file, body, split.end, limit)
+            try:
+                end = await rows.boundary(file, body, split.end, limit)
+            except FileFormatError:  # A row is too large. Reading stops there, after the rows before it.
+                end = file.size
             if start > end:
                 raise _open_quote(file.path, split.start)
             blocks = file.blocks(start, end, size=self.buffer_size)
@@ -82,9 +85,13 @@ class CsvInputFormat(EncodedInputFormat[Any]):
                 try:
                     records, lines = self._parse(layout, frame)
                 except (csv.Error, ValueError):
-                    records = await self._row_by_row(layout, file.path, offset, number, rows, frame, task)
+                    runs = self._row_by_row(layout, file.path, offset, number, rows, frame, task)
+                    async with aclosing(runs):
+                        async for run in runs:
+                            yield run
                     lines = len(frame.splitlines())
-                yield records
+                else:
+                    yield records
                 number = number and number + lines
 
     async def _read_header(self, file: File) -> tuple[Layout | None, int]:
@@ -93,24 +100,30 @@ class CsvInputFormat(EncodedInputFormat[Any]):
         start, wanted = 0, self._skip_rows + _SAMPLE_LINES
         # An empty split reads little ahead.
         blocks = framed(self.blocks(FileSplit(file, 0, 0)), 0, Lines(), file.path, self.max_record_size)
-        async with aclosing(blocks) as frames:
-            async for offset, frame in frames:
-                if offset == 0:
-                    start, frame = self.opening(file.path, frame)
-                lines += frame.splitlines(keepends=True)
-                if len(lines) >= wanted:
-                    # Enough to see a header and rows under it, unless most of them were blank.
-                    first = first_content(self._texts(lines), self._skip_rows, self._delimiter)[0]
-                    if len(lines) - first >= _SAMPLE_LINES:
-                        break
-                    wanted = 2 * len(lines)
+        failure: FileFormatError | None = None
+        try:
+            async with aclosing(blocks) as frames:
+                async for offset, frame in frames:
+                    if offset == 0:
+                        start, frame = self.opening(file.path, frame)
+                    lines += frame.splitlines(keepends=True)
+                    if len(lines) >= wanted:
+                        # Enough to see a header and rows under it, unless most of them were blank.
+                        first = first_content(self._texts(lines), self._skip_rows, self._delimiter)[0]
+                        if len(lines) - first >= _SAMPLE_LINES:
+                            break
+                        wanted = 2 * len(lines)
+        except FileFormatError as error:  # If it lies below the header, reading the rows meets it again.
+            failure = error
         try:
             layout = layout_of(self._texts(lines), self._skip_rows, self._delimiter, self._header)
         except HeaderError as error:
             offset = start + sum(map(len, lines[: error.line]))
             self.decode(file.path, offset, lines[error.line])
-            raise malformed(file.path, offset, str(error), error.line + 1) from None
+            raise failure or malformed(file.path, offset, str(error), error.line + 1) from None
         if layout is None:
+            if failure:
+                raise failure
             return None, 0
         skipped = start + sum(map(len, lines[: self._skip_rows]))
         header = b"".join(lines[self._skip_rows : layout.lines])
@@ -145,10 +158,11 @@ class CsvInputFormat(EncodedInputFormat[Any]):
         rows: Rows,
         frame: bytes,
         task: TaskContext,
-    ) -> list[Any]:
-        records = []
+    ) -> Batches[Any]:
+        records: list[Any] = []
         for row in rows.split(frame):
             if rows.is_open(row):  # Never skipped: it may have swallowed any number of rows.
+                yield records
                 raise _open_quote(path, offset, number)
             try:
                 self.decode(path, offset, row)
@@ -158,10 +172,12 @@ class CsvInputFormat(EncodedInputFormat[Any]):
                 error = (
                     cause if isinstance(cause, FileFormatError) else malformed(path, offset, problem, number)
                 )
+                yield records  # The reader may want no more.
+                records = []
                 await task.skip(self._policy, row.rstrip(b"\r\n").decode(self.codec[0], "replace"), error)
             offset += len(row)
             number = number and number + len(row.splitlines())
-        return records
+        yield records
 
 
 def _without_padding(row: list[str], width: int) -> list[str]:

@@ -51,7 +51,14 @@ class EncodedInputFormat(FileInputFormat[T_co]):
             try:
                 async for block in blocks:
                     fed += len(block)
-                    yield decoder.decode(block).encode(*self.codec)
+                    state = decoder.getstate()
+                    try:
+                        text = decoder.decode(block)
+                    except UnicodeDecodeError as error:
+                        decoder.setstate(state)
+                        yield decoder.decode(block[: error.start - len(error.object)]).encode(*self.codec)
+                        raise
+                    yield text.encode(*self.codec)
                 yield decoder.decode(b"", final=True).encode(*self.codec)
             except UnicodeDecodeError as error:
                 raise self.undecodable(path, fed - len(error.object) + error.start, error.reason) from None

@@ -1,7 +1,7 @@
 """Regroups a stream of bytes into blocks of whole records, without looking at each record."""
 
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Protocol, TypeAlias
 
@@ -67,29 +67,49 @@ class Delimited:
         return data.split(self.delimiter)
 
 
+def end_of_whole(data: bytes, framing: Framing) -> int:
+    """The end of the last whole record in `data`, to which nothing more will be added."""
+    return framing.next_end(data, max(len(data) - 1, 0)) or framing.last_end(data, 0)
+
+
 async def framed(blocks: Blocks, offset: int, framing: Framing, path: str, limit: int) -> Frames:
-    """Only the last frame may lack a terminator. A record of more than `limit` bytes is refused."""
+    """Only the last frame may lack a terminator. A record of more than `limit` bytes is refused.
+
+    An error comes after all the records before it.
+    """
     pending = bytearray()
 
-    def take(length: int) -> bytes:
+    def take(length: int) -> Iterator[tuple[int, bytes]]:
+        nonlocal offset
         frame = bytes(memoryview(pending)[:length])
         del pending[:length]
-        if length > limit and (longest := max(framing.split(frame), key=len)) and len(longest) > limit:
-            raise too_large(path, offset + frame.index(longest), limit)
-        return frame
+        large = length > limit and next((r for r in framing.split(frame) if len(r) > limit), None)
+        if good := frame[: end_of_whole(frame[: frame.index(large)], framing)] if large else frame:
+            yield offset, good
+            offset += len(good)
+        if large:
+            raise too_large(path, offset, limit)
 
     async with aclosing(blocks):
-        async for block in blocks:
-            seen = len(pending)
+        while True:
+            try:
+                block = await anext(blocks, None)
+            except Exception:
+                for found in take(end_of_whole(bytes(pending), framing)):
+                    yield found
+                raise
+            if block is None:
+                break
+            # Past the limit, a framing must not put off looking for an end.
+            seen = len(pending) if len(pending) <= limit else 0
             pending += block
-            if end := framing.last_end(pending, seen):
-                yield offset, take(end)
-                offset += end
+            for found in take(framing.last_end(pending, seen)):
+                yield found
             # The margin is for a terminator that has only partly arrived.
             if len(pending) > limit + len(block) + 256:
                 raise too_large(path, offset, limit)
-    if pending:
-        yield offset, take(len(pending))
+    for found in take(len(pending)):
+        yield found
 
 
 async def owned(frames: Frames, start: int, end: int, framing: Framing) -> Frames:

@@ -1,6 +1,6 @@
 """How files are cut into splits, and how a split becomes records."""
 
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from aiordd.core.batches import Batches, batched_from, unbatched
@@ -101,6 +101,21 @@ class FileInputFormat(InputFormat[T_co]):
         file = split.file
         stored = file.blocks(split.start, likely_end=split.end, size=self.buffer_size)
         return stored if (codec := codec_of(file.path)) is None else decompressed(stored, codec, file.path)
+
+
+def converted(convert: Callable[[slice], list[T_co]], start: int, end: int) -> Iterator[list[T_co]]:
+    """Records converted in bulk. If that fails, those before the first bad one, and then its error."""
+    try:
+        records = convert(slice(start, end))
+    except Exception:
+        if end - start <= 1:
+            raise
+    else:
+        yield records
+        return
+    middle = (start + end) // 2
+    yield from converted(convert, start, middle)
+    yield from converted(convert, middle, end)
 
 
 def _cut(total: int, size: int) -> Iterator[tuple[int, int]]:

@@ -58,9 +58,12 @@ class JsonLinesInputFormat(EncodedInputFormat[Any]):
         async with aclosing(self.frames(split, Lines())) as frames:
             async for offset, frame in frames:
                 lines = frame.splitlines(keepends=True) if b"\r" in frame else BytesIO(frame).readlines()
-                yield self._at_once(lines) or await self._line_by_line(
-                    split.path, offset, number, lines, task
-                )
+                if clean := self._at_once(lines):
+                    yield clean
+                else:
+                    async with aclosing(self._line_by_line(split.path, offset, number, lines, task)) as runs:
+                        async for records in runs:
+                            yield records
                 number = number and number + len(lines)
 
     def _at_once(self, lines: list[bytes]) -> list[Any] | None:
@@ -76,18 +79,20 @@ class JsonLinesInputFormat(EncodedInputFormat[Any]):
 
     async def _line_by_line(
         self, path: str, offset: int, number: int | None, lines: list[bytes], task: TaskContext
-    ) -> list[Any]:
-        records = []
+    ) -> Batches[Any]:
+        records: list[Any] = []
         for line in lines:
             try:
                 # Joining files leaves their byte-order marks in the middle.
                 if (text := self.decode(path, offset, line).removeprefix("\ufeff")).strip():
                     records.append(_parse_line(text, path, offset, number))
             except FileFormatError as error:
+                yield records  # The reader may want no more.
+                records = []
                 await task.skip(self._policy, line.rstrip(b"\r\n").decode(self.codec[0], "replace"), error)
             offset += len(line)
             number = number and number + 1
-        return records
+        yield records
 
 
 def _parse_line(text: str, path: str, offset: int, number: int | None) -> Any:

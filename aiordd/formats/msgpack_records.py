@@ -11,7 +11,7 @@ from aiordd.formats.input import FileInputFormat, FileSplit
 from aiordd.formats.output import OutputFormat
 from aiordd.formats.values import levels
 from aiordd.storage.compression import codec_of
-from aiordd.storage.file_errors import malformed, too_large
+from aiordd.storage.file_errors import FileFormatError, malformed, too_large
 from aiordd.storage.filesystems import KB
 
 # Fed after the last byte. It comes out alone and intact only if the file ended between records.
@@ -34,13 +34,16 @@ class MsgpackInputFormat(FileInputFormat[Any]):
             strict_map_key=False, timestamp=3, max_buffer_size=0, max_array_len=longest, max_map_len=longest
         )
 
-        def unpack(data: bytes) -> list[Any]:
+        def unpack(data: bytes) -> tuple[list[Any], FileFormatError | None]:
+            """The records up to the first damage, and the error for it."""
+            records: list[Any] = []
             try:
                 unpacker.feed(data)
-                return list(unpacker)
+                records.extend(unpacker)
             except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
                 problem = f"this is damaged, or is not MessagePack ({str(error) or type(error).__name__})"
-                raise malformed(split.path, unpacker.tell(), problem) from None
+                return records, malformed(split.path, unpacker.tell(), problem)
+            return records, None
 
         fed = since_record = 0
         async with aclosing(self.blocks(split)) as blocks:
@@ -48,14 +51,17 @@ class MsgpackInputFormat(FileInputFormat[Any]):
                 # In pieces no larger than the limit, so that a record past it spans one.
                 for start in range(0, len(block), self._limit):
                     piece = block[start : start + self._limit]
-                    records = unpack(piece)
+                    records, damage = unpack(piece)
+                    yield records
+                    if damage:
+                        raise damage
                     fed += len(piece)
                     since_record = 0 if records else since_record + len(piece)
                     if since_record >= self._limit:
                         raise too_large(split.path, fed - since_record, self._limit)
-                    yield records
-        if unpack(msgpack.packb(_PROBE)) != [_PROBE]:
-            raise malformed(split.path, fed, "the file is truncated: it ends inside a record")
+        records, damage = unpack(msgpack.packb(_PROBE))
+        if records != [_PROBE]:
+            raise damage or malformed(split.path, fed, "the file is truncated: it ends inside a record")
 
 
 class MsgpackOutputFormat(OutputFormat[Any]):

@@ -4,12 +4,13 @@ import asyncio
 import io
 from bisect import bisect_right
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from aiordd.core.batches import Batches
 from aiordd.core.task import TaskContext
 from aiordd.formats.dicts import as_dicts
-from aiordd.formats.input import FileInputFormat, FileSplit
+from aiordd.formats.input import FileInputFormat, FileSplit, converted
 from aiordd.storage.file_errors import malformed
 from aiordd.storage.filesystems import KB, MB, File
 from aiordd.storage.optional import optional_module
@@ -91,7 +92,8 @@ class ParquetInputFormat(FileInputFormat[dict[str, Any]]):
             size = min(max(256 * KB * group.num_rows // max(group.total_byte_size, 1), 1), 2048)
             try:
                 for batch in reader.iter_batches(size, [index], self._columns, use_threads=False):
-                    yield _rows(batch)
+                    for rows in converted(partial(_rows, batch), 0, batch.num_rows):
+                        yield rows
             except (arrow.ArrowException, OSError, UnicodeError) as error:
                 raise malformed(file.path, offset, f"row group {index} is damaged ({error})") from None
 
@@ -100,7 +102,8 @@ class ParquetInputFormat(FileInputFormat[dict[str, Any]]):
         return self._columns is None or any(path.startswith(name + ".") for name in self._columns)
 
 
-def _rows(batch: Any) -> list[dict[str, Any]]:
+def _rows(batch: Any, some: slice) -> list[dict[str, Any]]:
+    batch = batch[some]
     if not batch.num_columns:
         return [{} for _ in range(batch.num_rows)]
     columns = [column.to_pylist() for column in batch.columns]

@@ -39,6 +39,14 @@ def _elements(array: object) -> Iterator[bytes]:
         raise ValueError("an array of pickles has the wrong length")
 
 
+def _pickles(pairs: Sequence[tuple[Any, Any]], split: FileSplit) -> Iterator[bytes]:
+    try:
+        for _, array in pairs:
+            yield from _elements(array)
+    except (ValueError, struct.error) as error:
+        raise malformed(split.path, split.start, f"this is not a pickle file: {error}") from None
+
+
 class PickleInputFormat(SequenceInputFormat):
     def loads(self, data: bytes) -> Any:
         return pickle.loads(data)
@@ -48,17 +56,15 @@ class PickleInputFormat(SequenceInputFormat):
             async for pairs in batches:
                 records: list[Any] = []
                 try:
-                    pickles = [data for _, array in pairs for data in _elements(array)]
-                except (ValueError, struct.error) as error:
-                    raise malformed(split.path, split.start, f"this is not a pickle file: {error}") from None
-                with task.user_code:
-                    for data in pickles:
-                        try:
+                    with task.user_code:
+                        for data in _pickles(pairs, split):
                             records += self.loads(data)
-                        except (pickle.UnpicklingError, EOFError, UnicodeDecodeError) as error:
-                            raise malformed(
-                                split.path, split.start, f"a later pickle is damaged: {error}"
-                            ) from None
+                except Exception as error:
+                    yield records
+                    if isinstance(error, pickle.UnpicklingError | EOFError | UnicodeDecodeError):
+                        problem = f"a later pickle is damaged: {error}"
+                        raise malformed(split.path, split.start, problem) from None
+                    raise
                 yield records
 
 

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -10,7 +11,7 @@ from aiordd.core.arguments import byte_size
 from aiordd.core.batches import BATCH_RECORDS, Batches
 from aiordd.core.task import TaskContext
 from aiordd.formats.hadoop_codecs import expander
-from aiordd.formats.input import MAX_RECORD_SIZE, FileInputFormat, FileSplit
+from aiordd.formats.input import MAX_RECORD_SIZE, FileInputFormat, FileSplit, converted
 from aiordd.formats.writables import INT, Writable, read_vint, vint_size, writable_named
 from aiordd.storage.file_errors import FileFormatError, malformed, too_large
 from aiordd.storage.filesystems import Blocks, File
@@ -134,12 +135,11 @@ class SequenceInputFormat(FileInputFormat[tuple[Any, Any]]):
                 elif header.in_blocks:
                     raise ValueError("a block does not begin with a sync mark")
                 else:
-                    keys, values = await _read_records(cursor, header, split.path)
+                    keys, values = await _read_records(cursor)
+                decode = partial(_pairs, keys, values, header, cursor, split.path)
                 for first in range(0, len(keys), BATCH_RECORDS):
-                    some = slice(first, first + BATCH_RECORDS)
-                    yield list(
-                        zip(header.key.decode(keys[some]), header.value.decode(values[some]), strict=True)
-                    )
+                    for pairs in converted(decode, first, min(first + BATCH_RECORDS, len(keys))):
+                        yield pairs
         except FileFormatError:
             raise
         except (ValueError, IndexError, struct.error) as error:
@@ -160,7 +160,16 @@ def _expanded(data: bytes, header: _Header, cursor: _Cursor, path: str) -> bytes
     return bytes(whole)
 
 
-async def _read_records(cursor: _Cursor, header: _Header, path: str) -> tuple[list[bytes], list[bytes]]:
+def _pairs(
+    keys: list[bytes], values: list[bytes], header: _Header, cursor: _Cursor, path: str, some: slice
+) -> list[tuple[Any, Any]]:
+    keys, values = keys[some], values[some]
+    if header.expand is not None and not header.in_blocks:
+        values = [_expanded(value, header, cursor, path) for value in values]
+    return list(zip(header.key.decode(keys), header.value.decode(values), strict=True))
+
+
+async def _read_records(cursor: _Cursor) -> tuple[list[bytes], list[bytes]]:
     """At least one record, and then those that have already arrived, up to a sync mark."""
     await cursor.need(LENGTHS.size)
     length, key_length = LENGTHS.unpack_from(cursor.data, cursor.at)
@@ -177,8 +186,6 @@ async def _read_records(cursor: _Cursor, header: _Header, path: str) -> tuple[li
         keys.append(data[start : start + key_length])
         values.append(data[start + key_length : at])
     cursor.at = at
-    if header.expand is not None:
-        values = [_expanded(value, header, cursor, path) for value in values]
     return keys, values
 
 

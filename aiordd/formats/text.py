@@ -8,7 +8,7 @@ from typing import Any
 from aiordd.core.batches import Batches
 from aiordd.core.task import TaskContext
 from aiordd.formats.encoded import EncodedInputFormat
-from aiordd.formats.framing import Delimited, Framing, Lines
+from aiordd.formats.framing import Delimited, Framing, Lines, end_of_whole
 from aiordd.formats.input import MAX_RECORD_SIZE, FileSplit
 from aiordd.formats.output import OutputFormat
 
@@ -36,13 +36,21 @@ class TextInputFormat(EncodedInputFormat[str]):
     async def read_batches(self, split: FileSplit, task: TaskContext) -> Batches[str]:
         async with aclosing(self.frames(split, self._framing)) as frames:
             async for offset, frame in frames:
-                text = self.decode(split.path, offset, frame)
-                if self._delimiter is None and "\r" in text:
-                    text = text.replace("\r\n", "\n").replace("\r", "\n")
-                records = text.split(self._delimiter or "\n")
-                if not records[-1] and len(records) > 1:
-                    records.pop()
-                yield records
+                try:
+                    text = frame.decode(*self.codec)
+                except UnicodeDecodeError as error:
+                    if end := end_of_whole(frame[: error.start], self._framing):
+                        yield self._records(frame[:end].decode(*self.codec))
+                    raise self.undecodable(split.path, offset + error.start, error.reason) from None
+                yield self._records(text)
+
+    def _records(self, text: str) -> list[str]:
+        if self._delimiter is None and "\r" in text:
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
+        records = text.split(self._delimiter or "\n")
+        if not records[-1] and len(records) > 1:
+            records.pop()
+        return records
 
 
 class TextOutputFormat(OutputFormat[Any]):

@@ -123,6 +123,10 @@ async def _with_small_files_fetched(splits: Sequence[Any]) -> Sequence[Any]:
     small = {
         i: s.file for i, s in enumerate(splits) if s.file.system is system and 0 < s.file.size <= _SMALL_FILE
     }
-    for (i, file), content in zip(small.items(), await system.read_whole(list(small.values())), strict=True):
+    try:
+        contents = await system.read_whole(list(small.values()))
+    except Exception:  # Read one by one, the file at fault fails in its turn.
+        return splits
+    for (i, file), content in zip(small.items(), contents, strict=True):
         fetched[i] = FileSplit(file.holding(content), *splits[i][1:])
     return fetched

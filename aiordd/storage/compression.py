@@ -38,9 +38,10 @@ def _expand_zlib(stream: Any, data: bytes) -> Iterator[bytes]:
 
 
 def _expand_buffered(stream: Any, data: bytes) -> Iterator[bytes]:
-    yield stream.decompress(data, BUFFER_SIZE)
-    while not (stream.eof or stream.needs_input):
-        yield stream.decompress(b"", BUFFER_SIZE)
+    # `needs_input` may be true while output is still held, which a truncated file would lose.
+    while not stream.eof and ((piece := stream.decompress(data, BUFFER_SIZE)) or not stream.needs_input):
+        yield piece
+        data = b""
 
 
 def _expand_at_once(stream: Any, data: bytes) -> Iterator[bytes]:
