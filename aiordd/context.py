@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Never, Self, TypeVar
 
 from aiordd.actions.collecting import collect
+from aiordd.actions.fingerprints import note_own_nodes
 from aiordd.core.arguments import any_function, byte_size, whole_number
 from aiordd.core.lifetimes import finish
 from aiordd.core.node import Node
@@ -105,6 +106,10 @@ class Context(FileSources):
     def _slices(self, num_slices: int | None) -> int:
         return self.default_parallelism if num_slices is None else whole_number("num_slices", num_slices)
 
+    def _source(self, node: Node[T], *arguments: object) -> RDD[T]:
+        node.ledger.arguments = arguments
+        return RDD(self._runner, node)
+
     def from_node(self, node: Node[T]) -> RDD[T]:
         """Wraps your own Node in an RDD.
 
@@ -118,6 +123,7 @@ class Context(FileSources):
         """
         if not isinstance(node, Node):
             raise TypeError(f"from_node needs an instance of aiordd.Node, not {node!r}")
+        note_own_nodes(node)
         return RDD(self._runner, node)
 
     def parallelize(self, c: Iterable[T], num_slices: int | None = None) -> RDD[T]:
@@ -129,8 +135,11 @@ class Context(FileSources):
         if isinstance(c, AsyncIterator):
             raise TypeError("parallelize takes a collection; an async generator goes in from_generators")
         count = self._slices(num_slices)
-        node: Node[Any] = Range(c, count) if isinstance(c, builtins.range) else Collection(c, count)
-        return self.from_node(node)
+        if isinstance(c, builtins.range):
+            numbers: Node[Any] = Range(c, count)
+            return self._source(numbers, c, num_slices)
+        node = Collection(c, count)
+        return self._source(node, node.source.records, num_slices)
 
     def range(
         self, start: int, end: int | None = None, step: int = 1, num_slices: int | None = None
@@ -149,7 +158,7 @@ class Context(FileSources):
         >>> await ctx.empty_rdd().collect()
         []
         """
-        return self.from_node(Empty())
+        return self._source(Empty())
 
     def union(self, rdds: Iterable[RDD[T]]) -> RDD[T]:
         """The partitions of all the RDDs, in order.
@@ -157,7 +166,8 @@ class Context(FileSources):
         >>> await ctx.union([ctx.range(1), ctx.range(2)]).collect()
         [0, 0, 1]
         """
-        return self.from_node(Union([node_of(rdd, self._runner) for rdd in rdds]))
+        nodes = [node_of(rdd, self._runner) for rdd in rdds]
+        return self._source(Union(nodes), *nodes)
 
     def from_generators(
         self, functions: Iterable[Callable[[], AsyncIterator[T]]], *, replayable: bool = False
@@ -178,7 +188,7 @@ class Context(FileSources):
         listed = list(functions)
         for function in listed:
             any_function("each of from_generators' functions (not yet called)", function)
-        return self.from_node(Generators(listed, replayable))
+        return self._source(Generators(listed, replayable), listed)
 
     async def run_job(
         self,

@@ -9,6 +9,7 @@ from aiordd.core.lifetimes import finish
 from aiordd.core.node import Node
 from aiordd.core.skipping import ErrorPolicy, OnError
 from aiordd.formats.binary import BinaryFilesInputFormat, FixedLengthInputFormat, WholeTextInputFormat
+from aiordd.formats.checkpoints import classes_of_main
 from aiordd.formats.csv_rows import CsvInputFormat
 from aiordd.formats.input import MAX_RECORD_SIZE, InputFormat
 from aiordd.formats.json_lines import JsonLinesInputFormat
@@ -18,7 +19,7 @@ from aiordd.formats.pickles import PickleInputFormat
 from aiordd.formats.recovery import recover
 from aiordd.formats.sequence_reader import SequenceInputFormat
 from aiordd.formats.text import TextInputFormat
-from aiordd.nodes.files import FilesNode
+from aiordd.nodes.checkpointed import CheckpointNode, InputFiles
 from aiordd.rdd import RDD
 from aiordd.storage.addresses import Address, PathLike, StorageOptions
 
@@ -43,11 +44,19 @@ class _TextOptions(FileOptions, total=False):
     max_record_size: int | str
 
 
+def _reading(rdd: RDD[T], *settings: object) -> RDD[T]:
+    """Adds the settings that shape a built-in reader's records to what a checkpoint knows the RDD by."""
+    ledger = rdd.node.ledger
+    ledger.arguments = (*(ledger.arguments or ()), *settings)
+    return rdd
+
+
 class FileSources:
     default_parallelism: int
     _storage_options: Mapping[str, Any]
 
-    def from_node(self, node: Node[T]) -> RDD[T]:
+    def _source(self, node: Node[T], *arguments: object) -> RDD[T]:
+        """The RDD of a new node, which a checkpoint knows by the method's name and `arguments`."""
         raise NotImplementedError
 
     @overload
@@ -94,9 +103,11 @@ class FileSources:
         if not isinstance(input_format, InputFormat):
             raise TypeError(f"input_format must be an instance of an InputFormat, not {input_format!r}")
         many = isinstance(path, Iterable) and not isinstance(path, str | bytes | os.PathLike)
-        paths: Any = path if many else [path]
-        node: Node[Any] = FilesNode(
-            [Address(each, self._storage_options, storage_options) for each in paths],
+        given: Any = path if many else [path]
+        paths = list(given)
+        addresses = [Address(each, self._storage_options, storage_options) for each in paths]
+        node: Node[Any] = InputFiles(
+            addresses,
             input_format,
             None if min_partitions is None else whole_number("min_partitions", min_partitions),
             self.default_parallelism,
@@ -105,7 +116,10 @@ class FileSources:
             ignore_empty_splits=ignore_empty_splits,
             with_path=with_path,
         )
-        return self.from_node(node)
+        # An address is shown without its query, which may be all that tells two URLs apart.
+        names = [(str(a), os.fspath(p).partition("?")[2]) for a, p in zip(addresses, paths, strict=True)]
+        options = with_path, recursive, ignore_empty_splits
+        return self._source(node, names, input_format, min_partitions, *options)
 
     @overload
     def text_file(
@@ -166,7 +180,8 @@ class FileSources:
         [{'id': 1}, [2]]
         """
         values = JsonLinesInputFormat(ErrorPolicy(on_error, max_errors), encoding, errors, max_record_size)
-        return self.hadoop_file(path, values, min_partitions, with_path=with_path, **options)
+        rdd = self.hadoop_file(path, values, min_partitions, with_path=with_path, **options)
+        return _reading(rdd, encoding, errors, on_error == "raise")
 
     def csv_file(
         self,
@@ -204,7 +219,8 @@ class FileSources:
             errors=errors,
             max_record_size=max_record_size,
         )
-        return self.hadoop_file(path, rows, min_partitions, with_path=with_path, **options)
+        rdd = self.hadoop_file(path, rows, min_partitions, with_path=with_path, **options)
+        return _reading(rdd, encoding, errors, on_error == "raise", header, delimiter, skip_rows, splittable)
 
     def whole_text_files(
         self,
@@ -223,7 +239,7 @@ class FileSources:
         ['0\\n1\\n']
         """
         texts = WholeTextInputFormat(encoding, errors, max_record_size)
-        return self.hadoop_file(path, texts, min_partitions, **options)
+        return _reading(self.hadoop_file(path, texts, min_partitions, **options), encoding, errors)
 
     def binary_files(
         self,
@@ -241,7 +257,7 @@ class FileSources:
         [b'hi\\n']
         """
         blobs = BinaryFilesInputFormat(decompress, max_record_size)
-        return self.hadoop_file(path, blobs, min_partitions, **options)
+        return _reading(self.hadoop_file(path, blobs, min_partitions, **options), decompress)
 
     def binary_records(
         self,
@@ -260,7 +276,8 @@ class FileSources:
         [b'ab', b'c\\n']
         """
         records = FixedLengthInputFormat(record_length, max_record_size)
-        return self.hadoop_file(path, records, min_partitions, with_path=with_path, **options)
+        rdd = self.hadoop_file(path, records, min_partitions, with_path=with_path, **options)
+        return _reading(rdd, record_length)
 
     def parquet_file(
         self,
@@ -277,9 +294,9 @@ class FileSources:
         >>> await ctx.parquet_file("places", columns=["city"]).collect()
         [{'city': 'Oslo'}]
         """
-        return self.hadoop_file(
-            path, ParquetInputFormat(columns), min_partitions, with_path=with_path, **options
-        )
+        rows = ParquetInputFormat(columns)
+        rdd = self.hadoop_file(path, rows, min_partitions, with_path=with_path, **options)
+        return _reading(rdd, None if columns is None else list(columns))
 
     def msgpack_file(
         self,
@@ -334,6 +351,16 @@ class FileSources:
         """
         pairs = SequenceInputFormat(max_record_size)
         return self.hadoop_file(path, pairs, min_partitions, with_path=with_path, **options)
+
+    def checkpoint_file(self, path: PathLike, *, storage_options: StorageOptions | None = None) -> RDD[Any]:
+        """A whole checkpoint with its partitions, whatever work it came from. It holds pickles: trust it.
+
+        >>> saved = await ctx.range(4, num_slices=2).checkpoint("kept")
+        >>> await ctx.checkpoint_file("kept").glom().collect()
+        [[0, 1], [2, 3]]
+        """
+        address = Address(path, self._storage_options, storage_options)
+        return self._source(CheckpointNode(address, classes_of_main()), str(address))
 
     async def recover_output(self, path: PathLike, *, storage_options: StorageOptions | None = None) -> bool:
         """Finishes the commit of a save that died during it, and says whether there was one.

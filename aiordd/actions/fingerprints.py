@@ -2,67 +2,120 @@
 
 from __future__ import annotations
 
+import copy
+import dis
+import inspect
+from collections.abc import Sequence
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from aiordd.actions.digests import Digest
+from aiordd.actions.digests import Digest, is_engines
 from aiordd.core.dependency import ShuffleDependency
-from aiordd.core.lineage import dependencies_of, parents_first
+from aiordd.core.lineage import dependencies_of, parents_first, parents_of
 from aiordd.core.node import Node
-from aiordd.nodes.files import SplitsNode
+from aiordd.nodes.sampling import Band, Resample, SampleByKey
 from aiordd.shipping.parcel import Parcel
+from aiordd.storage.filesystems import File
 
 if TYPE_CHECKING:
     from aiordd.scheduler.runner import Runner
 
-
-async def of_code(root: Node[Any]) -> tuple[str, list[type]]:
-    """The kinds of step and their code; and the application's classes in them. It runs no job."""
-    nodes = parents_first(root)
-    visited, digest = Digest(nodes), Digest()
-    for node in nodes:
-        await visited.add_node(node)
-        await digest.add(node.ledger.origin.name, *sorted(visited.code))
-        visited.code.clear()
-    return digest.hex, visited.classes
+# What a node's `prepare` may fill in place.
+_FILLED = (list, dict, set)
 
 
-async def of_files(root: Node[Any]) -> str:
-    """The input files as listed, however they are split."""
-    digest, last = Digest(), None
+def note_own_nodes(root: Node[Any]) -> None:
+    """Takes a user's nodes' attributes as their arguments, before `prepare` or `get_partitions` adds any."""
+    for node in parents_first(root, lambda node: () if is_engines(type(node)) else parents_of(node)):
+        _note(node)
+
+
+def _note(node: Node[Any]) -> None:
+    if is_engines(type(node)):
+        return
+    ledger = node.ledger
+    if ledger.arguments is None or (ledger.partitions is None and ledger.prepared is None):
+        ledger.arguments = type(node), _attributes(node), *dependencies_of(node)
+    else:  # It has been used. An attribute that none of its methods sets was set by the user.
+        methods = [m for kind in type(node).__mro__ for n, m in vars(kind).items() if n != "__init__"]
+        own = {name for m in methods if type(m) is FunctionType for name in _set_by(inspect.unwrap(m))}
+        for name, value in _attributes(node).items():
+            if name in ledger.arguments[1] and name not in own and not isinstance(value, _FILLED):
+                ledger.arguments[1][name] = value
+
+
+def _set_by(method: FunctionType) -> list[str]:
+    return [op.argval for op in dis.get_instructions(method) if op.opname == "STORE_ATTR"]
+
+
+def _attributes(node: Node[Any]) -> dict[str, object]:
+    skipped = {"ledger", "dependencies"}
+    # A parent read back from a checkpoint may have lost its partitioner.
+    if any(node.partitioner is parent.partitioner for parent in parents_of(node)):
+        skipped.add("partitioner")
+    values = {name: vars(node)[name] for name in sorted(vars(node).keys() - skipped)}
+    return {name: copy.copy(v) if isinstance(v, _FILLED) else v for name, v in values.items()}
+
+
+async def of_work(root: Node[Any]) -> Digest:
+    """What the user asked for: the steps, their code and their values. It runs no job and lists no file."""
+    import decimal
+
     for node in parents_first(root):
-        if isinstance(node, SplitsNode):
-            for partition in await node.get_partitions():
-                for split in getattr(partition, "splits", ()):
-                    if (file := getattr(split, "file", last)) is not last:
-                        await digest.add(last := file)
+        _note(node)  # Again, for attributes that were set after `from_node`.
+    context = decimal.getcontext()
+    traps = sorted(signal.__name__ for signal, is_set in context.traps.items() if is_set)
+    digest = Digest()
+    await digest.add(root, context.prec, context.rounding, context.Emin, context.Emax, context.clamp, *traps)
+    return digest
+
+
+async def of_files(files: Sequence[File]) -> str:
+    digest = Digest()
+    await digest.add(*files)
     return digest.hex
 
 
-async def of_partitions(runner: Runner, root: Node[Any]) -> str | None:
+def outdated_parcels(root: Node[Any], classes: Sequence[type]) -> list[bytes]:
+    """Workers get the values that a step had at its first action. These steps' have since changed."""
+
+    def differs(node: Node[Any], data: bytes) -> bool:
+        return data != Parcel.of(node, node.ledger.origin).data
+
+    def differs_without_caches(node: Node[Any], data: bytes) -> bool:
+        for kind in classes:
+            if "__slotnames__" in vars(kind):  # Pickle adds it to a class on meeting the first instance.
+                delattr(kind, "__slotnames__")
+        return differs(node, data)
+
+    packed = [(node, parcel.data) for node in parents_first(root) if (parcel := node.ledger.parcel)]
+    suspects = [(node, data) for node, data in packed if differs(node, data)]
+    return [data for node, data in suspects if differs_without_caches(node, data)]
+
+
+async def of_partitions(runner: Runner, root: Node[Any], work: str, outdated: list[bytes]) -> str | None:
     """All that is known to decide each partition's records. None if another run may divide them otherwise."""
     nodes = parents_first(root)
-    packed_earlier = {node.ledger.id: node.ledger.parcel for node in nodes}
     # Only then is every node in the state that it will run in.
     await runner.submit(lambda action: action.partitions(root, for_running=True), is_job=False)
     digest = Digest(nodes)
+    await digest.add(work, *outdated)
     uncertain: set[int] = set()
     for node in nodes:
-        links = dependencies_of(node)
         if node.indeterminate:
             uncertain.add(node.ledger.id)
-        for link in links:
+        for link in dependencies_of(node):
             shuffles = isinstance(link, ShuffleDependency)
             if link.parent.ledger.id in uncertain:
                 # Each of these lets one partition's records bear on several.
                 if shuffles or getattr(link, "overlaps", False) or type(node).prepare is not Node.prepare:
                     return None
                 uncertain.add(node.ledger.id)
-            if shuffles:
-                await digest.add(runner.hash_identity)
-        await digest.add_node(node)
-        await digest.add(node.ledger.partitions)
-        # Workers get the values that a step had at its first action, which may since have changed.
-        parcel = packed_earlier[node.ledger.id]
-        if parcel is not None and parcel.data != Parcel.of(node, node.ledger.origin).data:
-            await digest.add(parcel.data)
+            if isinstance(link, ShuffleDependency):
+                await digest.add(runner.hash_identity, link.partitioner, link.segmenter)
+        if isinstance(node, Band | Resample | SampleByKey):
+            await digest.add(node.seed)
+        elif not is_engines(type(node)):
+            await digest.add(_attributes(node))
+        await digest.add(*node.ledger.partitions or ())
     return digest.hex

@@ -1,34 +1,75 @@
-"""A dataset read back from a checkpoint. It has no parents, so the lineage ends here."""
+"""The file sources as a checkpoint sees them: each can say which files it reads, and which it would now."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, TypeVar
 
 from aiordd.core.node import Partition
-from aiordd.core.partitioner import Partitioner
-from aiordd.formats.checkpoints import CheckpointInputFormat
+from aiordd.formats.checkpoints import CheckpointInputFormat, part_files, read_manifest
 from aiordd.formats.input import FileSplit
 from aiordd.nodes.file_partitions import FilePartition
-from aiordd.nodes.files import SplitsNode
+from aiordd.nodes.files import FilesNode, SplitsNode
 from aiordd.storage.addresses import Address
-from aiordd.storage.filesystems import File
+from aiordd.storage.filesystems import File, Location
+from aiordd.storage.listing import list_files
+from aiordd.storage.requests import for_each
 
 T = TypeVar("T")
 
 
+class InputFiles(FilesNode[T]):
+    """Remembers its listing, since a format's splits need not name their files."""
+
+    @cached_property
+    def _listed(self) -> dict[Address, list[File]]:
+        return {}
+
+    async def _list(self, address: Address) -> list[File]:
+        self._listed[address] = files = await super()._list(address)
+        return files
+
+    async def files_read(self) -> list[File]:
+        if not self._listed:  # A function holds this RDD, and has yet to use it.
+            return await self.files_now()
+        await self.get_partitions()
+        return [file for address in self._addresses for file in self._listed[address]]
+
+    async def files_now(self) -> list[File]:
+        async def existing(address: Address) -> list[File]:
+            with suppress(FileNotFoundError):
+                return await list_files(await address.locate(), recursive=self._recursive) or []
+            return []
+
+        return [file for found in await for_each(existing, self._addresses) for file in found]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_listed"}
+
+
 class CheckpointNode(SplitsNode[T]):
-    def __init__(
-        self,
-        address: Address,
-        files: Sequence[File],
-        partitioner: Partitioner | None,
-        classes: Sequence[type],
-    ) -> None:
-        super().__init__([address], CheckpointInputFormat(classes))
-        self.partitioner = partitioner
-        # In the ledger, which stays in the service, so that each task is sent only its own file.
-        self.ledger.partitions = [
-            FilePartition(index, [FileSplit(file, 0, file.size)]) for index, file in enumerate(files)
-        ]
+    """A dataset read back from a checkpoint. It has no parents, so the lineage ends here."""
+
+    def __init__(self, address: Address, classes: Sequence[type]) -> None:
+        records = CheckpointInputFormat(classes)
+        super().__init__([address], records)
+        self._address = address
+        self.classes = list(records.classes.values())
 
     async def get_partitions(self) -> Sequence[Partition]:
-        return self.ledger.partitions or ()
+        location = await self._address.locate()
+        return await self.partitions_in(location, await read_manifest(location))
+
+    @staticmethod
+    async def partitions_in(location: Location, manifest: Any) -> list[Partition]:
+        files = await part_files(location, manifest)
+        return [FilePartition(index, [FileSplit(file, 0, file.size)]) for index, file in enumerate(files)]
+
+    async def files_read(self) -> Sequence[File]:
+        partitions: Sequence[Any] | None = self.ledger.partitions
+        return await self.files_now() if partitions is None else [p.splits[0].file for p in partitions]
+
+    async def files_now(self) -> Sequence[File]:
+        with suppress(FileNotFoundError):
+            return await list_files(await self._address.locate()) or []
+        return []

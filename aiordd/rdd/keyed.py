@@ -6,6 +6,7 @@ parent's partitioner, and so avoids that parent's shuffle, or else hashes into `
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -14,6 +15,7 @@ from aiordd.core.dependency import Aggregator, KeyOrdering, Serializer
 from aiordd.core.node import Node
 from aiordd.core.partitioner import HashPartitioner, Partitioner, RangePartitioner
 from aiordd.nodes import pair_functions
+from aiordd.nodes.combining import Coalesce
 from aiordd.nodes.grouped import Grouped, Joined
 from aiordd.nodes.shuffled import CombinedInPlace, Shuffled
 from aiordd.rdd.base import T_co
@@ -30,6 +32,12 @@ W = TypeVar("W")
 
 Partitions: TypeAlias = int | Partitioner | None
 PartitionFunc: TypeAlias = Callable[[Any], int] | None
+
+
+def _asked(wanted: Partitions, function: PartitionFunc, serializer: Serializer | None) -> tuple[object, ...]:
+    """A shuffle's arguments. Its placement will not do for them: that depends on the context and parents."""
+    # A copy, since a RangePartitioner gets its bounds at the first action.
+    return copy.copy(wanted) if isinstance(wanted, RangePartitioner) else wanted, function, serializer
 
 
 class Keyed(Shapes[T_co]):
@@ -49,19 +57,28 @@ class Keyed(Shapes[T_co]):
         return HashPartitioner(self._runner.default_parallelism if wanted is None else wanted, function)
 
     def _combine(
-        self, aggregator: Aggregator, placement: Partitioner, serializer: Serializer | None
+        self,
+        aggregator: Aggregator,
+        wanted: Partitions,
+        function: PartitionFunc,
+        serializer: Serializer | None,
+        *arguments: object,
     ) -> RDD[Any]:
+        placement = self._placement(wanted, function)
+        arguments += _asked(wanted, function, serializer)
         if self.partitioner == placement:
-            return self._wrap(CombinedInPlace(self.node, aggregator))
-        return self._wrap(Shuffled(self.node, placement, aggregator, serializer=serializer))
+            return self._wrap(CombinedInPlace(self.node, aggregator), *arguments)
+        return self._wrap(Shuffled(self.node, placement, aggregator, serializer=serializer), *arguments)
 
     def _cogroup(self, others: Sequence[Any], wanted: Partitions, serializer: Serializer | None) -> RDD[Any]:
         nodes = [self._node_of(other) for other in others]
-        return self._wrap(Grouped([self.node, *nodes], self._placement(wanted, None, *nodes), serializer))
+        node = Grouped([self.node, *nodes], self._placement(wanted, None, *nodes), serializer)
+        return self._wrap(node, *nodes, *_asked(wanted, None, serializer))
 
     def _join(self, other: object, wanted: Partitions, serializer: Serializer | None, join: Join) -> RDD[Any]:
         right = self._node_of(other)
-        return self._wrap(Joined([self.node, right], self._placement(wanted, None, right), serializer, join))
+        node = Joined([self.node, right], self._placement(wanted, None, right), serializer, join)
+        return self._wrap(node, right, *_asked(wanted, None, serializer))
 
     def partition_by(
         self: Keyed[tuple[K, V]],
@@ -77,8 +94,14 @@ class Keyed(Shapes[T_co]):
         [[(0, 'a'), (2, 'c')], [(1, 'b')]]
         """
         placement = self._placement(num_partitions, partition_func)
-        placed = self.partitioner == placement
-        return self._wrap(self.node if placed else Shuffled(self.node, placement, serializer=serializer))
+        node: Node[Any]
+        if self.partitioner == placement:
+            # It moves nothing, but a checkpoint must see the same steps whether or not keys were in place.
+            node = Coalesce(self.node, placement.num_partitions)
+            node.partitioner = placement
+        else:
+            node = Shuffled(self.node, placement, serializer=serializer)
+        return self._wrap(node, *_asked(num_partitions, partition_func, serializer))
 
     def combine_by_key(
         self: Keyed[tuple[K, V]],
@@ -99,8 +122,8 @@ class Keyed(Shapes[T_co]):
         plain_functions(
             create_combiner=create_combiner, merge_value=merge_value, merge_combiners=merge_combiners
         )
-        aggregator = Aggregator(create_combiner, merge_value, merge_combiners)
-        return self._combine(aggregator, self._placement(num_partitions, partition_func), serializer)
+        functions = create_combiner, merge_value, merge_combiners
+        return self._combine(Aggregator(*functions), num_partitions, partition_func, serializer, *functions)
 
     def reduce_by_key(
         self: Keyed[tuple[K, V]],
@@ -117,8 +140,7 @@ class Keyed(Shapes[T_co]):
         [('a', 3), ('b', 5)]
         """
         plain_functions(func=func)
-        placement = self._placement(num_partitions, partition_func)
-        return self._combine(Aggregator(None, func, func), placement, serializer)
+        return self._combine(Aggregator(None, func, func), num_partitions, partition_func, serializer, func)
 
     def aggregate_by_key(
         self: Keyed[tuple[K, V]],
@@ -138,7 +160,8 @@ class Keyed(Shapes[T_co]):
         """
         plain_functions(seq_func=seq_func, comb_func=comb_func)
         aggregator = Aggregator(pair_functions.starting_from(zero_value, seq_func), seq_func, comb_func)
-        return self._combine(aggregator, self._placement(num_partitions, partition_func), serializer)
+        arguments = copy.deepcopy(zero_value), seq_func, comb_func
+        return self._combine(aggregator, num_partitions, partition_func, serializer, *arguments)
 
     def fold_by_key(
         self: Keyed[tuple[K, V]],
@@ -170,7 +193,8 @@ class Keyed(Shapes[T_co]):
         >>> await ctx.parallelize([("a", 1), ("a", 2)]).group_by_key().collect()
         [('a', [1, 2])]
         """
-        return self._wrap(Grouped([self.node], self._placement(num_partitions, partition_func), serializer))
+        node = Grouped([self.node], self._placement(num_partitions, partition_func), serializer)
+        return self._wrap(node, *_asked(num_partitions, partition_func, serializer))
 
     def group_by(
         self,
@@ -186,7 +210,8 @@ class Keyed(Shapes[T_co]):
         [(0, [0, 2, 4]), (1, [1, 3])]
         """
         pairs: RDD[Any] = self.key_by(f)
-        return pairs.group_by_key(num_partitions, partition_func, serializer=serializer)
+        groups = pairs.group_by_key(num_partitions, partition_func, serializer=serializer)
+        return self._wrap(groups.node, f, *_asked(num_partitions, partition_func, serializer))
 
     def distinct(self, num_partitions: int | None = None) -> RDD[T_co]:
         """The first of each set of equal records, which must be usable as keys. It shuffles.
@@ -194,7 +219,8 @@ class Keyed(Shapes[T_co]):
         >>> sorted(await ctx.parallelize([2, 1, 2]).distinct().collect())
         [1, 2]
         """
-        return self.map(pair_functions.as_key).reduce_by_key(pair_functions.first_of, num_partitions).keys()
+        firsts = self.map(pair_functions.as_key).reduce_by_key(pair_functions.first_of, num_partitions)
+        return self._wrap(firsts.keys().node, num_partitions)
 
     def cogroup(
         self: Keyed[tuple[K, V]],
@@ -287,7 +313,8 @@ class Keyed(Shapes[T_co]):
         >>> await ctx.parallelize([("a", 1), ("b", 2)]).subtract_by_key(ctx.parallelize([("a", 9)])).collect()
         [('b', 2)]
         """
-        return self._cogroup([other], num_partitions, None).flat_map_values(pair_functions.only_left)
+        kept = self._cogroup([other], num_partitions, None).flat_map_values(pair_functions.only_left)
+        return self._wrap(kept.node, other.node, *_asked(num_partitions, None, None))
 
     def subtract(self, other: RDD[Any], num_partitions: int | None = None) -> RDD[T_co]:
         """The records that are not in the other RDD, with their duplicates. It shuffles.
@@ -295,8 +322,9 @@ class Keyed(Shapes[T_co]):
         >>> await ctx.parallelize([1, 1, 2]).subtract(ctx.parallelize([2])).collect()
         [1, 1]
         """
-        unwanted = self._wrap(self._node_of(other)).map(pair_functions.as_key)
-        return self.map(pair_functions.as_both).subtract_by_key(unwanted, num_partitions).values()
+        unwanted = self._rdd_of(self._node_of(other)).map(pair_functions.as_key)
+        kept = self.map(pair_functions.as_both).subtract_by_key(unwanted, num_partitions).values()
+        return self._wrap(kept.node, other.node, num_partitions)
 
     def intersection(self, other: RDD[Any]) -> RDD[T_co]:
         """The records that are in both RDDs, once each. It shuffles.
@@ -304,8 +332,9 @@ class Keyed(Shapes[T_co]):
         >>> await ctx.parallelize([1, 2, 2]).intersection(ctx.parallelize([2, 3])).collect()
         [2]
         """
-        theirs = self._wrap(self._node_of(other)).map(pair_functions.as_key)
-        return self.map(pair_functions.as_key).cogroup(theirs).filter(pair_functions.in_both).keys()
+        theirs = self._rdd_of(self._node_of(other)).map(pair_functions.as_key)
+        shared = self.map(pair_functions.as_key).cogroup(theirs).filter(pair_functions.in_both).keys()
+        return self._wrap(shared.node, other.node)
 
     def sort_by_key(
         self: Keyed[tuple[K, V]],
@@ -327,7 +356,7 @@ class Keyed(Shapes[T_co]):
         )
         if keyfunc is not None:  # It may part equal keys, as `str` does 1 and 1.0.
             ordered.node.partitioner = None
-        return ordered
+        return self._wrap(ordered.node, ascending, num_partitions, keyfunc, serializer)
 
     def sort_by(
         self,
@@ -343,7 +372,8 @@ class Keyed(Shapes[T_co]):
         ['ccc', 'bb', 'a']
         """
         pairs: RDD[Any] = self.key_by(keyfunc)
-        return pairs.sort_by_key(ascending, num_partitions, serializer=serializer).values()
+        ordered = pairs.sort_by_key(ascending, num_partitions, serializer=serializer).values()
+        return self._wrap(ordered.node, ascending, num_partitions, keyfunc, serializer)
 
     def repartition_and_sort_within_partitions(
         self: Keyed[tuple[K, V]],
@@ -367,4 +397,5 @@ class Keyed(Shapes[T_co]):
         if keyfunc is not None:
             plain_functions(keyfunc=keyfunc)
         placement, ordering = self._placement(num_partitions, partition_func), KeyOrdering(ascending, keyfunc)
-        return self._wrap(Shuffled(self.node, placement, ordering=ordering, serializer=serializer))
+        node = Shuffled(self.node, placement, ordering=ordering, serializer=serializer)
+        return self._wrap(node, ascending, keyfunc, *_asked(num_partitions, partition_func, serializer))

@@ -176,11 +176,12 @@ class Sinks(Results[T_co]):
     ) -> RDD[T_co]:
         """Saves the records, and returns an RDD that reads them from `path`, with no lineage.
 
-        With `resume`, a whole checkpoint of the same steps and files is read, and a partial one completed.
+        With `resume`, a whole checkpoint of the same steps, values and files is read, and a partial one
+        completed. `ctx.checkpoint_file` reads one whatever work it came from.
 
         >>> squares = await ctx.range(4).map(lambda n: n * n).checkpoint("squares")
         >>> await squares.collect()
         [0, 1, 4, 9]
         """
         address = Address(path, self._runner.storage_options, storage_options)
-        return self._wrap(await checkpoint(self._runner, self.node, address, resume))
+        return self._rdd_of(await checkpoint(self._runner, self.node, address, resume))

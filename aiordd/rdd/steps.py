@@ -27,7 +27,9 @@ AsyncMany: TypeAlias = AsyncIterable[U] | Coroutine[Any, Any, Iterable[U]]
 
 class Steps(Describing[T_co]):
     def _step(self, kind: StepKind, f: Any, options: StepOptions, keeps_keys: bool = False) -> RDD[Any]:
-        return self._wrap(make_step(self.node, kind, f, options, keeps_keys))
+        node = make_step(self.node, kind, f, options, keeps_keys)
+        # The other options are left out, so that a checkpoint that failed can resume with better ones.
+        return self._wrap(node, f, keeps_keys, options.get("ordered", True))
 
     @overload
     def map(
@@ -114,7 +116,9 @@ class Steps(Describing[T_co]):
         >>> await ctx.range(5, num_slices=1).map_batches(lambda ids: [sum(ids)], 2).collect()
         [1, 5, 4]
         """
-        return self._wrap(Chunks(self.node, whole_number("size", size)))._step("flat_map", f, options)
+        size = whole_number("size", size)
+        node = make_step(Chunks(self.node, size), "flat_map", f, options, False)
+        return self._wrap(node, f, size, options.get("ordered", True))
 
     @overload
     def map_partitions(
@@ -150,7 +154,7 @@ class Steps(Describing[T_co]):
         [1, 5]
         """
         node = MapPartitions(self.node, f, keeps_keys=preserves_partitioning, on=on, concurrency=concurrency)
-        return self._wrap(node)
+        return self._wrap(node, f, preserves_partitioning)
 
     @overload
     def map_partitions_with_index(
@@ -185,4 +189,4 @@ class Steps(Describing[T_co]):
         """
         keeps = preserves_partitioning
         node = MapPartitions(self.node, f, keeps_keys=keeps, indexed=True, on=on, concurrency=concurrency)
-        return self._wrap(node)
+        return self._wrap(node, f, preserves_partitioning)
