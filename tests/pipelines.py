@@ -8,18 +8,41 @@ Every record is a pair of one of KEYS and an int, so any operation can follow an
 only what aiordd promises: after a hash shuffle, which records there are, but not where or in what order.
 """
 
+import asyncio
+import enum
 import math
+import os
 import pickle
+import random
 import statistics
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import reduce
-from itertools import chain, product
+from itertools import chain, groupby, product
 from operator import add
 
 import aiordd
 
+
+class Access(enum.Flag):
+    READ = 1
+
+
+class Tag(str):
+    def __hash__(self):
+        return hash((Tag, str(self)))
+
+
+class Opaque:
+    def __eq__(self, other):
+        return type(other) is Opaque
+
+    def __hash__(self):
+        return id(Opaque)
+
+
 KEYS = [0, 1, 2, 1000, 2.5, "a", "b", "", b"a", None, ("u", None), (1, 2), frozenset({None, 1})]
+KEYS += [Access(0), Tag("tag"), Opaque(), (range(1), Opaque)]
 RANKS = {key: position for position, key in enumerate(KEYS)}
 
 # How much the model knows: which records; also their order; also their partitions.
@@ -34,6 +57,7 @@ class Pipeline:
     parts: list[list[tuple]]
     knows: int
     steps: tuple[str, ...]
+    ctx: aiordd.Context
 
     @property
     def records(self):
@@ -86,7 +110,7 @@ def settled(p, needs):
         return p
     keyed = p.rdd.key_by(whole_rank).repartition_and_sort_within_partitions(3, lambda key: key[0])
     return Pipeline(
-        keyed.values(), placed(sorted(p.records, key=whole_rank), 3), LAYOUT, (*p.steps, "settle")
+        keyed.values(), placed(sorted(p.records, key=whole_rank), 3), LAYOUT, (*p.steps, "settle"), p.ctx
     )
 
 
@@ -372,6 +396,70 @@ def joined(p, rng, other):
 
 
 @transformation
+def edited_in_place(p, rng, other):
+    def bump(box):
+        box["values"].append(1)
+        return box
+
+    boxes = p.rdd.map_values(lambda v: {"values": [v]})
+    for _ in range(2):
+        boxes = boxes.map_values(bump, **step_options(rng))
+    return p.each(boxes.map_values(lambda box: sum(box["values"])), lambda k, v: [(k, v + 2)])
+
+
+@transformation
+def joined_and_edited(p, rng, other):
+    def pour(both):
+        left, right = both
+        left += right
+        right.clear()
+        return sum(left)
+
+    extras = [(key, [n]) for key in KEYS for n in range(rng.randint(1, 2))]
+    rows = p.rdd.map_values(lambda v: [v]).join(p.ctx.parallelize(extras), placement(rng))
+    expected = [(k, v + n) for k, v in p.records for key, (n,) in extras if rank(key) == rank(k)]
+    return p.unordered(rows.map_values(pour, **step_options(rng)), expected)
+
+
+@transformation
+def grouped_lazily(p, rng, other):
+    runs = p.rdd.map_partitions(lambda records: groupby(records, lambda r: r[1] % 2))
+    return p.then(runs.flat_map(lambda run: list(run[1])), p.parts)
+
+
+def unsteady(p, rng):
+    """The same records, in another order each time that it runs."""
+
+    def shuffled(records):
+        return sorted(records, key=lambda _: random.random())
+
+    async def dawdle(record):
+        for _ in range(os.urandom(1)[0] % 4):
+            await asyncio.sleep(0)
+        return record
+
+    rdd = p.rdd.map_partitions(shuffled) if rng.random() < 0.5 else p.rdd.map(dawdle, ordered=False)
+    return p.unordered(rdd, p.records)
+
+
+@transformation
+def split_after_an_unsteady_step(p, rng, other):
+    parts = unsteady(p, rng).rdd.random_split([1, 2], rng.randrange(100))
+    return p.unordered(reduce(add, parts).coalesce(3), p.records)
+
+
+@transformation
+def numbered_after_an_unsteady_step(p, rng, other):
+    by_index = unsteady(p, rng).rdd.zip_with_index().map(lambda row: row[::-1])
+    return p.unordered(by_index.join(by_index).map(lambda row: row[1][row[0] % 2]), p.records)
+
+
+@transformation
+def sorted_at_random(p, rng, other):
+    return p.unordered(p.rdd.sort_by(lambda _: random.random(), True, 3), p.records)
+
+
+@transformation
 def subtracted(p, rng, other):
     q = other()
     unwanted = set(q.records)
@@ -439,7 +527,7 @@ def _source(ctx, rng, size):
         rdd = ctx.from_generators(map(generator, parts), replayable=True)
     else:
         rdd, parts = ctx.union([ctx.empty_rdd()]), []
-    return Pipeline(rdd, parts, LAYOUT, (f"{kind}({length}, {count})",))
+    return Pipeline(rdd, parts, LAYOUT, (f"{kind}({length}, {count})",), ctx)
 
 
 def random_pipeline(ctx, rng, *, steps=6, size=40, transformations=TRANSFORMATIONS):

@@ -10,10 +10,13 @@ from typing import Any
 
 from aiordd.actions.partials import Best, Folded, Head
 from aiordd.core.batches import Batches
+from aiordd.core.errors import DataLostError, ResultTooLargeError, WorkerLostError, other_records
 from aiordd.core.keys import dict_keys, original_keys
+from aiordd.core.lineage import narrow_parents_of, parents_first
 from aiordd.core.node import Node, Partition
 from aiordd.core.pairs import as_pair
 from aiordd.core.partitioner import Partitioner, ordering_keys
+from aiordd.core.sharing import shared
 from aiordd.core.task import TaskContext
 from aiordd.nodes.cached import calls_out
 from aiordd.nodes.combining import Coalesce
@@ -45,16 +48,27 @@ def read_again(action: Action, node: Node[Any]) -> None:
 
 async def take(action: Action, node: Node[Any], wanted: int) -> list[Any]:
     taken: list[Any] = []
+    action.may_stop_early = True
     total, scanned = len(await action.partitions(node)), 0
     # Partitions that turn out not to be needed would have made their calls for nothing.
-    one_by_one = calls_out(node)
+    one_by_one = any(step.indeterminate for step in parents_first(node, narrow_parents_of))
     while len(taken) < wanted and scanned < total:
         likely = math.ceil((wanted - len(taken)) * scanned / len(taken)) if taken else 3 * scanned
         more = 1 if one_by_one else max(1, min(likely, 3 * scanned))
         partitions = range(scanned, min(scanned + more, total))
         missing = wanted - len(taken)
-        taken += await action.flatten(await action.batches(Head(node, missing), partitions, missing))
-        scanned += more
+        rollbacks = action.runner.machine.rollbacks
+        try:
+            taken += await action.flatten(await action.batches(Head(node, missing), partitions, missing))
+        except Exception as error:
+            if len(partitions) == 1 or type(error) in (WorkerLostError, DataLostError, ResultTooLargeError):
+                raise
+            one_by_one = True  # The partition that failed may not be needed.
+            continue
+        if scanned and action.runner.machine.rollbacks != rollbacks:  # Earlier rounds may be void.
+            taken, scanned = [], 0
+        else:
+            scanned += more
     return taken[:wanted]
 
 
@@ -123,8 +137,9 @@ async def ranked(
 
 
 class _Picks(Unary[Any]):
-    def __init__(self, parent: Node[Any], positions: list[list[int]]) -> None:
+    def __init__(self, parent: Node[Any], positions: list[list[int]], sizes: list[int]) -> None:
         super().__init__(parent)
+        self.sizes = sizes
         self.positions = positions
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Any]:
@@ -135,7 +150,9 @@ class _Picks(Unary[Any]):
                 while pending and pending[-1] < seen + len(batch):
                     picked.append(batch[pending.pop() - seen])
                 seen += len(batch)
-                yield picked
+                yield shared(picked)
+        if seen != self.sizes[split.index]:
+            raise other_records("take_sample")
 
 
 async def take_sample(action: Action, node: Node[Any], replace: bool, wanted: int, seed: int) -> list[Any]:
@@ -153,14 +170,15 @@ async def take_sample(action: Action, node: Node[Any], replace: bool, wanted: in
         while position >= starts[partition + 1]:
             partition += 1
         positions[partition].append(position - starts[partition])
-    sample = await collect(action, _Picks(node, positions), [n for n, some in enumerate(positions) if some])
+    picks = _Picks(node, positions, sizes)
+    sample = await collect(action, picks, [n for n, some in enumerate(positions) if some])
     rng.shuffle(sample)
     return sample
 
 
 async def lookup(action: Action, node: Node[Any], key: Any) -> list[Any]:
     partitions = None
-    if (partitioner := node.partitioner) is not None:
+    if (partitioner := node.partitioner) is not None and node.surely_placed:
         await action.partitions(node, for_running=True)
         # Only a worker has the seed that keys are hashed under.
         partitions = await collect(action, per_partition(Range(range(0), 1), _placing(partitioner, key)))

@@ -25,6 +25,7 @@ from typing import Any
 import cloudpickle
 
 from aiordd.actions.statistics import Stats
+from aiordd.core.application import is_application
 from aiordd.core.dependency import Aggregator, Dependency, KeyOrdering, ShuffleDependency
 from aiordd.core.errors import Origin, ShippingError
 from aiordd.core.lineage import parents_of
@@ -36,7 +37,7 @@ from aiordd.formats.text import TextInputFormat
 from aiordd.nodes.checkpointed import CheckpointNode, InputFiles
 from aiordd.nodes.file_partitions import FilePartition
 from aiordd.shipping.broadcast import Broadcast
-from aiordd.shipping.functions import is_application, names_in
+from aiordd.shipping.functions import names_in
 from aiordd.shipping.parcel import Parcel
 from aiordd.shipping.resource import Resource
 from aiordd.storage.filesystems import File

@@ -13,6 +13,7 @@ from aiordd.actions.digests import Digest, is_engines
 from aiordd.core.dependency import ShuffleDependency
 from aiordd.core.lineage import dependencies_of, parents_first, parents_of
 from aiordd.core.node import Node
+from aiordd.nodes.cached import may_differ
 from aiordd.nodes.sampling import Band, Resample, SampleByKey
 from aiordd.shipping.parcel import Parcel
 from aiordd.storage.filesystems import File
@@ -102,7 +103,7 @@ async def of_partitions(runner: Runner, root: Node[Any], work: str, outdated: li
     await digest.add(work, *outdated)
     uncertain: set[int] = set()
     for node in nodes:
-        if node.indeterminate:
+        if may_differ(node):
             uncertain.add(node.ledger.id)
         for link in dependencies_of(node):
             shuffles = isinstance(link, ShuffleDependency)

@@ -11,7 +11,8 @@ from typing import Any
 
 from aiordd.actions.collecting import collect, merge_all, read_again
 from aiordd.core.batches import BATCH_RECORDS, Batches
-from aiordd.core.keys import telling_hashes
+from aiordd.core.errors import other_records
+from aiordd.core.keys import has_nan, is_nan, telling_hashes
 from aiordd.core.node import Node, Partition
 from aiordd.core.task import TaskContext
 from aiordd.nodes.unary import Unary
@@ -109,11 +110,19 @@ async def stats(action: Action, node: Node[Any]) -> Stats:
 
 
 def _comparable(records: list[Any]) -> list[Any]:
-    return [record for record in records if record is not None and record == record]
+    kinds = set(map(type, records))
+    if len(kinds) == 1 and records[0] is not None and not has_nan(kinds.pop(), records):
+        return records
+    return [record for record in records if record is not None and not is_nan(record)]
 
 
-def _extremes(records: list[Any]) -> list[Any]:
-    return [min(records), max(records)] if (records := _comparable(records)) else []
+def _span(records: list[Any]) -> list[Any]:
+    """How many can be compared and, if any can, the least and the greatest."""
+    return [len(records), min(records), max(records)] if (records := _comparable(records)) else [0]
+
+
+def _merge_spans(a: list[Any], b: list[Any]) -> list[Any]:
+    return [a[0] + b[0], *_span(a[1:] + b[1:])[1:]]
 
 
 def check_buckets(buckets: Sequence[Any]) -> None:
@@ -140,9 +149,11 @@ def _even_edges(low: Any, high: Any, count: int) -> list[Any]:
 async def histogram(
     action: Action, node: Node[Any], buckets: int | Sequence[Any]
 ) -> tuple[list[Any], list[int]]:
+    expected = None
     if isinstance(buckets, int):
         read_again(action, node)
-        if not (extremes := await _summary(action, node, _extremes, lambda a, b: _extremes(a + b))):
+        expected, *extremes = await _summary(action, node, _span, _merge_spans)
+        if not expected:
             raise ValueError("even buckets need at least one number, and this RDD has none")
         edges = _even_edges(extremes[0], extremes[1], buckets)
     else:
@@ -150,7 +161,7 @@ async def histogram(
     low, high, inner = edges[0], edges[-1], edges[1:-1]
 
     def tally(records: list[Any]) -> Counter[int]:
-        within = [record for record in records if record is not None and low <= record <= high]
+        within = [record for record in _comparable(records) if low <= record <= high]
         return Counter(map(bisect_right, repeat(inner), within))
 
     def merge(total: Counter[int], more: Counter[int]) -> Counter[int]:
@@ -158,6 +169,8 @@ async def histogram(
         return total
 
     counts = await _summary(action, node, tally, merge)
+    if expected not in (None, counts.total()):
+        raise other_records("histogram")
     return edges, [counts[bucket] for bucket in range(len(edges) - 1)]
 
 

@@ -1,14 +1,16 @@
 """Reads a job's records as they come."""
 
 import asyncio
+import weakref
 from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import Any, Generic, Self, TypeVar
 
-from aiordd.core.errors import Origin
+from aiordd.core.errors import JobCancelledError, Origin
 from aiordd.core.lifetimes import abandon, stop
 from aiordd.core.node import Node
 from aiordd.core.pacing import SLICE
+from aiordd.scheduler.groups import active_groups
 from aiordd.scheduler.results import Outlet
 from aiordd.scheduler.runner import Runner
 
@@ -28,6 +30,7 @@ class RecordStream(Generic[T_co]):
         self._job: asyncio.Task[None] | None = None
         self._closed = False
         self._deadline = 0.0
+        self._reader: weakref.ref[Any] | None = None
 
     def __aiter__(self) -> Self:
         return self
@@ -46,7 +49,10 @@ class RecordStream(Generic[T_co]):
         outlet, node, ordered = self._outlet, self._node, self._ordered
         if self._closed:
             raise StopAsyncIteration
+        self._reader = weakref.ref(asyncio.current_task())
         if self._job is None:
+            for group in active_groups.get():
+                group._streams.add(self)
             self._job = self._runner.begin(
                 lambda action: action.stream(node, outlet, ordered),
                 origin=self._origin,
@@ -57,9 +63,15 @@ class RecordStream(Generic[T_co]):
             if self._job.done():
                 if not self._closed:
                     self._closed = True
+                    if self._job.cancelled():
+                        raise JobCancelledError("the stream was stopped when its request ended")
                     self._job.result()
                 raise StopAsyncIteration
-            await outlet.changed()
+            outlet.is_asked = True
+            try:
+                await outlet.changed()
+            finally:
+                outlet.is_asked = False
         outlet.notify()
         return outlet.batches.popleft()
 
@@ -67,6 +79,12 @@ class RecordStream(Generic[T_co]):
         """Stops the job, and waits until it has stopped."""
         self._closed, self._records = True, iter(())
         if self._job is not None:
+            await stop(self._job)
+
+    async def _stop_if_abandoned(self) -> None:
+        """For the end of a request, whose response may have dropped a generator that is reading this."""
+        reader = None if self._reader is None else self._reader()
+        if self._job is not None and (reader is None or reader.done() or reader is asyncio.current_task()):
             await stop(self._job)
 
     def __del__(self) -> None:

@@ -9,6 +9,8 @@ from typing import TypeAlias, TypeVar
 from aiordd.core.lifetimes import close_quietly, stop
 from aiordd.core.pacing import SLICE
 from aiordd.core.refill import RefillGuard
+from aiordd.core.sharing import SCALARS
+from aiordd.core.stalls import Overflow, Stalls
 
 T = TypeVar("T")
 
@@ -24,62 +26,79 @@ async def unbatched(batches: Batches[T]) -> AsyncGenerator[T, None]:
                 yield record
 
 
-async def batched(records: AsyncIterable[T]) -> Batches[T]:
+async def batched(records: AsyncIterable[T], stalls: Stalls | None = None) -> Batches[T]:
     """Gathers records for at most one slice, so that none waits for a source that has gone quiet.
 
-    The source runs in a task of its own, where it may hold a cancel scope across its `yield`.
+    The source runs in a task of its own, where it may hold a cancel scope across its `yield`. With
+    `stalls`, it may hold something that its reader needs.
     """
     loop = asyncio.get_running_loop()
     pending: list[T] = []
+    overflow = None if stalls is None else Overflow(stalls)
+    guard = RefillGuard()
     wanted, ready = asyncio.Event(), asyncio.Event()
-    limit = 1
+    limit, parked = 1, False
+
+    def take_pending() -> list[T]:
+        guard.verify()
+        batch = pending.copy()
+        pending.clear()
+        if not parked:
+            guard.resume()
+        return batch
 
     async def pump() -> None:
-        guard = RefillGuard()
+        nonlocal parked
         deadline = 0.0
         try:
             async for record in records:
-                if guard.probes > 0:
-                    guard.after(record)
                 if not pending:
                     deadline = perf_counter() + SLICE
                     loop.call_later(SLICE, ready.set)
-                pending.append(record)
-                if len(pending) >= limit or perf_counter() > deadline or not wanted.is_set():
+                pending.append(record if type(record) in SCALARS else guard.note(record))
+                if perf_counter() > deadline or (
+                    not overflow and (len(pending) >= limit or not wanted.is_set())
+                ):
                     wanted.clear()
                     ready.set()
-                    await wanted.wait()
-                    guard.spot_check()
-                if guard.probes > 0:
-                    guard.before(record)
+                    parked = True
+                    if stalls is None or overflow is None:
+                        await wanted.wait()
+                    elif not await stalls.wait(wanted):
+                        overflow.add(take_pending())
+                    parked = False
+                    guard.resume()
+            if stalls is not None and overflow:
+                stalls.generator_finished()
         finally:
             await close_quietly(records)
 
     pumping = asyncio.create_task(pump())
     pumping.add_done_callback(lambda _: ready.set())
     try:
-        while pending or not pumping.done():
-            if not pending:
+        while pending or overflow or not pumping.done():
+            if not (pending or overflow):
                 ready.clear()
                 wanted.set()
                 await ready.wait()
-            if pending:
+            if pending or overflow:
                 wanted.clear()
-                batch = pending.copy()
-                pending.clear()
                 limit = min(2 * limit, BATCH_RECORDS)
-                yield batch
+                if stalls is not None:
+                    stalls.progress()
+                yield overflow.take() if overflow else take_pending()
         pumping.result()
+        guard.finish()
     finally:
         await stop(pumping)
 
 
-def batched_from(method: str, records: AsyncIterable[T]) -> Batches[T]:
+def batched_from(method: str, records: AsyncIterable[T], stalls: Stalls | None = None) -> Batches[T]:
     """`batched`, for what a user's `method` returned, which may be no async generator."""
     if not hasattr(records, "__aiter__"):
         getattr(records, "close", bool)()
         raise TypeError(f"{method} must be an `async def` that yields records")
-    return batched(records)
+    return batched(records, stalls)
 
 
 async def detached(batches: Batches[T]) -> Batches[T]:

@@ -61,6 +61,13 @@ class BlockLostError(AiorddError):
     """A block is missing or damaged. The scheduler answers by making it again."""
 
 
+def other_records(reader: str) -> DataLostError:
+    return DataLostError(
+        f"{reader} reads its input twice, and an earlier step gave other records the second time. "
+        'Call persist("disk") on the RDD before it, so that the step runs once.'
+    )
+
+
 def redact(text: str) -> str:
     """Drops the user, password and query string from the URLs in `text`."""
     return _URL_SECRETS.sub("", text) if "://" in text else text

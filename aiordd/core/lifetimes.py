@@ -3,10 +3,13 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar
+from weakref import WeakSet
 
 from aiordd.core.errors import log
 
 T = TypeVar("T")
+
+_abandoned: WeakSet[asyncio.Task[Any]] = WeakSet()
 
 
 async def close_quietly(source: object) -> None:
@@ -36,11 +39,13 @@ async def stop(*tasks: asyncio.Task[Any]) -> None:
 
 
 def abandon(task: asyncio.Task[Any]) -> None:
-    """Cancels a task whose outcome nobody will ask for."""
-    if task.cancel():
-        task.add_done_callback(_discard_outcome)
-    else:
+    """Cancels a task whose outcome nobody wants. Only once, or its `finally` blocks would be cut short."""
+    if task.done():
         _discard_outcome(task)
+    elif task not in _abandoned:
+        _abandoned.add(task)
+        task.cancel()
+        task.add_done_callback(_discard_outcome)
 
 
 def _discard_outcome(task: asyncio.Task[Any]) -> None:

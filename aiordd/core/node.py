@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 T_co = TypeVar("T_co", covariant=True)
 
 StorageLevel: TypeAlias = Literal["memory", "memory_and_disk", "disk"]
+# When a node's partitions are kept while it lives, so that every action sees the same records: always; if
+# a step before it may differ; or likewise, unless the action may stop before an endless source does.
+Pinning: TypeAlias = Literal["always", "if_differing", "if_differing_and_finite"]
 
 new_id = itertools.count(1).__next__
 
@@ -56,6 +59,9 @@ class Ledger:
     level: StorageLevel | None = None
     # How many running jobs keep this node's blocks, with or without a level.
     holds = 0
+    pinned = False
+    # The application's classes and modules that functions in the lineage can reach.
+    reach: frozenset[Any] = frozenset()
     partitions: Sequence[Partition] | None = None
     locations: Sequence[Sequence[str]] | None = None
     prepared: Once[None] | None = None
@@ -74,7 +80,7 @@ class Ledger:
 
     @property
     def stored(self) -> bool:
-        return self.level is not None or self.holds > 0
+        return self.level is not None or self.holds > 0 or self.pinned
 
     @functools.cached_property
     def listing(self) -> asyncio.Lock:
@@ -102,6 +108,9 @@ class Node(Generic[T_co]):
     reads_all = True
     # False if `get_partitions` does not need what `prepare` finds.
     prepares_partitions = True
+    pins: Pinning | None = None
+    # False while `partitioner` rests on a user's word, which a reader that relies on it then checks.
+    surely_placed = False
 
     ledger: Ledger
 
@@ -132,7 +141,7 @@ class Node(Generic[T_co]):
         """An async generator of lists of records; faster than `compute`, which it replaces."""
         if type(self).compute is Node.compute:
             raise NotImplementedError(f"{type(self).__name__} must define compute or compute_batches")
-        return batched_from(f"{type(self).__name__}.compute", self.compute(split, task))
+        return batched_from(f"{type(self).__name__}.compute", self.compute(split, task), task.stalls)
 
     async def preferred_locations(self, split: Any) -> Sequence[str]:
         """The hosts that hold a partition's data."""

@@ -3,13 +3,12 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, repeat
-from numbers import Number, Rational
-from operator import index, mod, ne, sub
+from itertools import chain, filterfalse, repeat
+from operator import attrgetter, index, mod, sub
 from typing import Any
 
 from aiordd.core.arguments import plain_functions, whole_number
-from aiordd.core.keys import portable_hashes
+from aiordd.core.keys import compared_fields, has_nan, is_plain, portable_hashes
 
 
 class Partitioner:
@@ -120,13 +119,21 @@ def ordering_keys() -> Iterator[None]:
 
 def refuse_nan(keys: Sequence[Any]) -> None:
     """A NaN compares false both ways, so it would silently leave other keys out of order."""
-    kinds = set(map(type, keys))
+    kinds: set[Any] = set(map(type, keys))
+    for kind in filterfalse(is_plain, kinds):
+        some = keys if len(kinds) == 1 else [key for key in keys if type(key) is kind]
+        if issubclass(kind, tuple | list):
+            refuse_nan(list(chain.from_iterable(some)))
+        elif has_nan(kind, some):
+            raise ValueError(
+                "the keys cannot be ordered: one is NaN, NaT or NA. Filter those out, or map them to a value."
+            )
+        elif _orders_by_fields(kind):
+            for name in compared_fields(kind) or ():
+                refuse_nan(list(map(attrgetter(name), some)))
 
-    def those_of(chosen: set[type]) -> Sequence[Any]:
-        return keys if chosen == kinds else [key for key in keys if type(key) in chosen]
 
-    if nested := {kind for kind in kinds if issubclass(kind, tuple | list)}:
-        refuse_nan(list(chain.from_iterable(those_of(nested))))
-    inexact = {kind for kind in kinds if issubclass(kind, Number) and not issubclass(kind, Rational)}
-    if inexact and any(map(ne, numbers := those_of(inexact), numbers)):
-        raise ValueError("the keys cannot be ordered: one is NaN. Filter those out, or map them to a number.")
+def _orders_by_fields(kind: Any) -> bool:
+    """Whether dataclasses or attrs wrote its `__lt__`."""
+    file = getattr(getattr(kind.__lt__, "__code__", None), "co_filename", "")
+    return file == "<string>" or file.endswith("attr/_make.py")

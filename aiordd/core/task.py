@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -15,6 +15,8 @@ from aiordd.core.errors import Origin, blame, log
 from aiordd.core.lifetimes import close_quietly
 from aiordd.core.pacing import Pacer, Ticker
 from aiordd.core.pairs import without_columns
+from aiordd.core.sharing import SharedRows, own_copy
+from aiordd.core.stalls import Stalls
 
 if TYPE_CHECKING:
     from aiordd.core.dependency import ShuffleDependency
@@ -27,6 +29,7 @@ T = TypeVar("T")
 G = TypeVar("G")
 
 _DEEP_STACK = 200
+_ROWS_AT_ONCE = 1024
 
 
 class InputFile(NamedTuple):
@@ -76,6 +79,7 @@ class TaskContext:
 
     in_worker = False
     workspace: Workspace  # Only in workers.
+    stalls: Stalls
 
     def __init__(self, stage_id: int, partition_id: int, attempt: int, pacer: Pacer, resources: Resources):
         self.stage_id = stage_id
@@ -105,6 +109,18 @@ class TaskContext:
         """Lets other work run if this task's time slice is over. Call it between pieces of long work."""
         if self.pacer.due:
             await self.pacer.pause()
+
+    def in_slices(self, rows: Iterable[T]) -> Iterator[list[T]]:
+        """For rows that are made as they are read, and may be large. A time slice bounds each batch."""
+        batch, clock = [], self.clock
+        for row in rows:
+            batch.append(row)
+            if clock.due or len(batch) >= _ROWS_AT_ONCE:
+                clock.due = False
+                yield batch
+                batch = []
+        if batch:
+            yield batch
 
     async def skip(self, policy: ErrorPolicy, record: object, error: Exception) -> None:
         """Applies `on_error` to a failed record: returns if it may be dropped, and raises if not."""
@@ -142,7 +158,11 @@ class TaskContext:
                 if batch is None:
                     tally.whole = node.reads_all
                     return
-                if batch:
+                if type(batch) is SharedRows and not takes_columns:
+                    for copies in self.in_slices(map(own_copy, batch)):
+                        yield copies
+                        await self.pause()
+                elif batch:
                     yield batch if takes_columns else without_columns(batch)
                 del batch
                 await self.pause()

@@ -58,6 +58,8 @@ class Listener(Protocol):
 class Executor(ABC):
     # Equal for two executors exactly when their workers hash keys alike.
     hash_identity: str
+    # Whether the workers are in the service's own process, and so already see its state.
+    in_process = False
 
     @abstractmethod
     async def start(self, settings: Settings, listener: Listener) -> None:

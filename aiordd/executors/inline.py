@@ -27,6 +27,8 @@ class _InlineLink(Link):
 
 
 class InlineExecutor(LocalExecutor):
+    in_process = True
+
     def __init__(self) -> None:
         self._links: list[_InlineLink] = []
 

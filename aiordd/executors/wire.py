@@ -7,11 +7,12 @@ early. The server sends a FRAME for each credit, and always one END, with an err
 import asyncio
 import contextvars
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from contextlib import aclosing
 from typing import Any, TypeVar
 
 from aiordd.core.batches import Batches
+from aiordd.core.lifetimes import abandon
 from aiordd.core.node import new_id
 from aiordd.core.task import InputFile, TaskContext
 from aiordd.executors.base import Message
@@ -22,10 +23,10 @@ T = TypeVar("T")
 
 # Streams, in both directions.
 OPEN, FRAME, CREDIT, CLOSE, END, PROGRESS = range(6)
-# To a worker: the service's surroundings, and broadcasts to let go of.
-CONFIGURE, FORGET = range(6, 8)
+# To a worker: the service's surroundings, a broadcast or resource to let go of, and a task's module state.
+CONFIGURE, FORGET, STATE = range(6, 9)
 # From a worker: what its functions print and log.
-PRINT, LOG = range(8, 10)
+PRINT, LOG = range(9, 11)
 
 
 def _error_of(packed: list[Any] | None) -> BaseException | None:
@@ -48,7 +49,8 @@ class Incoming:
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         # What the server last said about its work.
         self.report: Any = None
-        self.frame_size = 0
+        # The frame that the latest batch came in.
+        self.frame = b""
         peer.incoming[self.id] = self
         peer.send([OPEN, self.id, request, window])
 
@@ -82,7 +84,7 @@ class Incoming:
                 frame, input_file = self._frames.popleft()
                 if input_file:
                     task.input_file = InputFile(*input_file)
-                self.frame_size = len(frame)
+                self.frame = frame
                 yield decode(frame)
                 used += 1
                 if 2 * used >= self._window and not self.ended.done():
@@ -127,18 +129,15 @@ class Outgoing:
     def close(self) -> None:
         if not self.closed and self.task is not None:
             self.closed = True
-            self.task.cancel()
+            abandon(self.task)
 
-    async def _frames(self, batches: Batches[Any], framer: Framer) -> AsyncGenerator[bytes, None]:
-        batch: Sequence[Any]
-        async with aclosing(batches):
-            async for batch in batches:
-                for frame, _ in framer.frames(batch):
-                    yield frame
+    @property
+    def is_wanted(self) -> bool:
+        return self._credit > 0
 
     async def send_all(self, batches: Batches[Any], task: TaskContext, framer: Framer) -> None:
-        async with aclosing(self._frames(batches, framer)) as frames:
-            async for frame in frames:
+        async with aclosing(framer.all_frames(batches)) as frames:
+            async for frame, _ in frames:
                 self._peer.send([FRAME, self.id, frame, task.input_file and list(task.input_file)])
                 self._credit -= 1
                 # Before the next batch is made, not after: its calls may cost money.

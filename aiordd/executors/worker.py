@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import dataclasses
+import pickle
 from collections.abc import Callable, MutableSequence
 from contextlib import aclosing
 from typing import Any, NamedTuple
@@ -15,11 +16,14 @@ from aiordd.core.lifetimes import Once, stop
 from aiordd.core.node import Ledger, Node, Partition
 from aiordd.core.pacing import SLICE, Pacer, Ticker
 from aiordd.core.skipping import ErrorPolicy
+from aiordd.core.stalls import Stalls
 from aiordd.core.task import TaskContext, current_task
 from aiordd.executors import wire
 from aiordd.executors.base import Message
 from aiordd.nodes.cached import CachedBlocks
+from aiordd.shipping import module_state
 from aiordd.shipping.exceptions import pack_error
+from aiordd.shipping.module_state import ModuleState
 from aiordd.shipping.parcel import Unpacking, unpack, unpacking
 from aiordd.shipping.pickling import dumps
 from aiordd.shipping.resource import Resources
@@ -27,7 +31,7 @@ from aiordd.shuffle.reading import read_shuffle
 from aiordd.storage.blocks import Block, BlockStore
 from aiordd.storage.codec import Framer
 from aiordd.storage.memory import Budget
-from aiordd.storage.workspace import Workspace
+from aiordd.storage.workspace import STREAMED, Workspace, unpack_cuts
 
 # How a node of a task arrives: pickled, pickled in a blob, as cached blocks, or as a stream from the loop.
 PICKLED, IN_BLOB, CACHED, ON_LOOP = range(4)
@@ -61,6 +65,11 @@ class Assignment(NamedTuple):
     # Names the job's slot, or is 0. A task that is `early` waits for the one before it in that line.
     line: int
     early: bool
+    # The frames of the run that this one repeats; see `Framer`.
+    cuts: bytes
+    # Both pickled, and may be empty. A large `ModuleState` is given by the id of its blob.
+    module_state: bytes | int
+    decimal_context: bytes
 
 
 class _OnLoop(Node[Any]):
@@ -76,14 +85,17 @@ class _OnLoop(Node[Any]):
 class _UserCode:
     """Shows the service whose code is running, and hides this loop so that the code can run its own."""
 
-    __slots__ = ("_flags", "_loop", "_stream_id")
+    __slots__ = ("_flags", "_loop", "_stream_id", "module_state")
 
     def __init__(self, flags: MutableSequence[int], stream_id: int) -> None:
         self._flags = flags
         self._stream_id = stream_id
         self._loop = asyncio.get_running_loop()
+        self.module_state: ModuleState = {}
 
     def __enter__(self) -> None:
+        if self.module_state:
+            module_state.apply(self.module_state)
         asyncio._set_running_loop(None)
         self._flags[RUNNING] = self._stream_id
 
@@ -94,6 +106,7 @@ class _UserCode:
 
 class WorkerTask(TaskContext):
     in_worker = True
+    user_code: _UserCode
 
     def __init__(self, worker: "Worker", stream: wire.Outgoing, assignment: Assignment) -> None:
         super().__init__(*assignment[:3], worker.pacer, worker.resources)
@@ -104,8 +117,19 @@ class WorkerTask(TaskContext):
         self.splits: dict[tuple[int, int], Partition] = {}
         self._worker = worker
         inputs = {(source, index): blocks for source, index, blocks in assignment.inputs}
-        self.workspace = Workspace(worker.store, worker.budget, self.metrics, assignment.output_name, inputs)
+        name, cuts = assignment.output_name, unpack_cuts(assignment.cuts)
+        self.workspace = Workspace(worker.store, worker.budget, self.metrics, name, inputs, cuts)
+        self.stalls = Stalls(self.workspace.spill_file, lambda: stream.is_wanted)
         self.on_complete(self.workspace.close)
+
+    def adopt(self, state: ModuleState) -> None:
+        self.user_code.module_state = state
+        module_state.apply(state)
+
+    async def pause(self) -> None:
+        await super().pause()
+        if state := self.user_code.module_state:  # For async functions, which run outside `user_code`.
+            module_state.apply(state)
 
     def locate(self, node: Node[Any], split: Partition) -> Batches[Any]:
         return node.compute_batches(self.splits.get((node.ledger.id, split.index), split), self)
@@ -161,6 +185,7 @@ class Worker(wire.Peer):
         self._configure = configure
         self._broadcasts: dict[int, Any] = {}
         self._loading: dict[int, Once[None]] = {}
+        self._tasks: dict[int, WorkerTask] = {}
         self._last_in_line: WeakValueDictionary[int, Turn] = WeakValueDictionary()
 
     def serve(self, stream: wire.Outgoing, request: Any) -> None:
@@ -171,9 +196,14 @@ class Worker(wire.Peer):
             self._last_in_line[assignment.line] = task
 
     def on_other(self, kind: int, *fields: Any) -> None:
-        if kind == wire.FORGET:
+        if kind == wire.FORGET and fields[0] < 0:
+            self.resources.release(fields[0])
+        elif kind == wire.FORGET:
             self._broadcasts.pop(fields[0], None)
             self._loading.pop(fields[0], None)
+        elif kind == wire.STATE:
+            if (task := self._tasks.get(fields[0])) is not None:
+                task.user_code.module_state = pickle.loads(fields[1])
         elif self._configure is not None:
             self._configure(*fields)
 
@@ -197,7 +227,7 @@ class Worker(wire.Peer):
         return stream.error is None
 
     async def _run(self, stream: wire.Outgoing, assignment: Assignment) -> None:
-        task = WorkerTask(self, stream, assignment)
+        task = self._tasks[stream.id] = WorkerTask(self, stream, assignment)
         current_task.set(task)
         task.show_progress_later()
         try:
@@ -207,7 +237,7 @@ class Worker(wire.Peer):
                     if not assignment.early:  # Or a line of them would add up to one long slice.
                         self.pacer.restart()
                     # The service must be able to read each frame within a slice.
-                    framer = Framer(seconds=SLICE / 2)
+                    framer = Framer(seconds=SLICE / 2, cuts=task.workspace.earlier_cuts.get(STREAMED, ()))
                     await stream.send_all(task.open(root, Partition(assignment.split_index)), task, framer)
                 finally:
                     await task.complete()
@@ -218,6 +248,7 @@ class Worker(wire.Peer):
                 stream.error = pack_error(as_failure(error))
         finally:
             task.progress_timer.cancel()
+            del self._tasks[stream.id]
 
     async def _read_blob(self, block: Any) -> bytes:
         async with aclosing(self.store.read_all([(Block(*block), 0)])) as frames:
@@ -235,6 +266,12 @@ class Worker(wire.Peer):
                     self._broadcasts[blob_id] = unpack(await self._read_blob(blocks[blob_id]))
 
                 await self._loading.setdefault(blob_id, Once()).run(load)
+        if state := assignment.module_state:
+            task.adopt(self._broadcasts[state] if isinstance(state, int) else pickle.loads(state))
+        if assignment.decimal_context:
+            import decimal
+
+            decimal.setcontext(pickle.loads(assignment.decimal_context))
         node: Node[Any]
         for found.node_id, arrival, payload in assignment.nodes:
             assert found.node_id is not None

@@ -18,8 +18,13 @@ async def _name_jobs(connection: HTTPConnection) -> AsyncIterator[str]:
     name = (
         f"{connection.scope.get('method', 'WEBSOCKET')} {getattr(connection.scope.get('route'), 'path', '')}"
     )
-    with context_of(connection).job_group(name):
-        yield name
+    with context_of(connection).job_group(name) as group:
+        try:
+            yield name
+        finally:
+            # Starlette leaves a response's generator to the garbage collector when the client goes.
+            for stream in list(group._streams):
+                await stream._stop_if_abandoned()
 
 
 async def _cancel_on_disconnect(

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 from aiordd.core.keys import PLAIN_HASH, count_keys
 from aiordd.core.pairs import as_pair
+from aiordd.core.sharing import SCALARS, own_copy
 from aiordd.fusion.forms import Form, Inlined, adds, form_of, paired_with, returns_first, simple_constant
 from aiordd.fusion.inlining import is_pair, only_takes_apart, substitute
 
@@ -18,6 +19,8 @@ StepKind: TypeAlias = Literal[
 SinkKind: TypeAlias = Literal[
     "records", "take", "rows", "dealt", "combine", "combine_first", "reduce", "fold"
 ]
+# What a mutable record needs on its way to the sink: nothing, a `RefillGuard`, or a copy of its own.
+Care: TypeAlias = Literal["guard", "copy"] | None
 
 LOOP_FILE = "<fused steps>"
 # An inlined expression keeps its own line number, plus this much for each slot up to its own.
@@ -38,7 +41,8 @@ class Program:
 class _Writer:
     """Writes the loop's source. The current record is in one variable, or in two if it is a pair."""
 
-    def __init__(self, forms: Sequence[Form]) -> None:
+    def __init__(self, forms: Sequence[Form], care: Care) -> None:
+        self.care = care
         self.forms = forms
         self.source: list[str] = []
         self.lines: list[int] = []
@@ -159,7 +163,7 @@ class _Writer:
             return
         self.line(f"x{i} = {result}")
         if kind.startswith("flat_map"):
-            self.loop(f"y{i}", f"x{i} if type(x{i}) in settled else iterate(x{i}, {i})")
+            self.loop(f"y{i}", f"x{i} if type(x{i}) in settled else iterate(x{i})")
             self.record = f"y{i}" if key is None else (key, f"y{i}")
             return
         if kind == "foreach":
@@ -170,6 +174,31 @@ class _Writer:
         self.record = (f"x{i}", argument) if kind == "key_by" else f"x{i}" if key is None else (key, f"x{i}")
 
     def sink(self, kind: SinkKind) -> None:
+        merges = kind in ("combine", "combine_first", "reduce", "fold")
+        # A key is hashable, and so is taken to be immutable.
+        keyed = kind in ("rows", "dealt", "combine", "combine_first")
+        held = [] if not self.care else self.pair()[1:] if keyed else self.parts()
+        mutable = [f"type({name}) not in scalars" for name in held if name not in self.constants]
+        if mutable:
+            # Under new names, since a `flat_map` uses the old ones again for its next item.
+            fresh = [f"own{position}" for position in range(len(held))]
+            names, given = ", ".join(fresh), ", ".join(held)
+            treat = "own_copy" if self.care == "copy" else "guard.note"
+            self.line(f"noted = {' or '.join(mutable)}")
+            self.line(f"if noted: {names} = {treat}(({given}))")
+            self.line(f"else: {names} = {given}")
+            self.record = (
+                (self.pair()[0], fresh[0]) if keyed else (fresh[0], fresh[1]) if fresh[1:] else fresh[0]
+            )
+        self._store(kind)
+        # A merge may edit what it was given, so only what the steps do between two merges counts.
+        if mutable and merges and self.care == "guard":
+            self.line("if noted: guard.forget(); guard.resume()")
+
+    def parts(self) -> Sequence[str]:
+        return self.record if isinstance(self.record, tuple) else [self.record]
+
+    def _store(self, kind: SinkKind) -> None:
         slot = self.step
         if kind == "rows":
             key, value = self.pair()
@@ -204,8 +233,10 @@ class _Writer:
 
 
 @functools.lru_cache(maxsize=256)
-def _program(kinds: tuple[StepKind, ...], sink: SinkKind, forms: tuple[Form, ...], paired: bool) -> Program:
-    writer = _Writer(forms)
+def _program(
+    kinds: tuple[StepKind, ...], sink: SinkKind, forms: tuple[Form, ...], paired: bool, care: Care
+) -> Program:
+    writer = _Writer(forms, care)
     writer.record = ("k", "v") if paired else "x"
     writer.loop("k, v" if paired else "x", "batch")
     for writer.step, kind in enumerate(kinds):
@@ -215,12 +246,13 @@ def _program(kinds: tuple[StepKind, ...], sink: SinkKind, forms: tuple[Form, ...
     if writer.counts:
         writer.depth = 3
         writer.line("count_keys(state, keys)")
-    fixed = ["tick", "state", "limit", "nothing", "settled", "iterate", "refuse_awaitable", "failed"]
+    fixed = ["tick", "state", "limit", "nothing", "settled", "iterate", "refuse_awaitable", "failed", "guard"]
     fixed += [f"{letter}{slot}" for slot in range(len(forms)) for letter in "fg"]
     inlined = [form for form in forms if isinstance(form, Inlined)]
     built_in = {name for form in inlined for name in form.builtin_names}
     # Defaults, since a local is the fastest kind of variable.
     defaults = [f"b_{name}={name}" for name in built_in] + ["type=type", "list=list", "len=len", "hash=hash"]
+    defaults.append("scalars=scalars")
     has_total = sink in ("reduce", "fold")
     head = [
         f"def enclosing({', '.join(dict.fromkeys(writer.cells))}):",
@@ -242,13 +274,20 @@ def _program(kinds: tuple[StepKind, ...], sink: SinkKind, forms: tuple[Form, ...
 
     tree = Placing().visit(ast.parse("\n".join(head + writer.source + tail)))
     namespace: dict[str, Any] = {"as_pair": as_pair, "count_keys": count_keys}
+    namespace |= {"own_copy": own_copy, "scalars": SCALARS}
     exec(compile(tree, LOOP_FILE, "exec", dont_inherit=True), namespace)
     template = namespace["enclosing"](*dict.fromkeys(writer.cells))
     return Program(template, [0] * (len(head) + 1) + writer.lines, writer.record[0])
 
 
 def build_loop(
-    kinds: Sequence[StepKind], sink: SinkKind, functions: Sequence[Any], *, inline: bool, paired: bool
+    kinds: Sequence[StepKind],
+    sink: SinkKind,
+    functions: Sequence[Any],
+    *,
+    inline: bool,
+    paired: bool,
+    care: Care,
 ) -> tuple[Callable[..., Any], list[Any], Program]:
     """The loop, the arguments that stand for `functions`, and what explains the loop's failures."""
     arities = [1] * len(kinds) + [2, 1]
@@ -256,7 +295,7 @@ def build_loop(
         form_of(function, arities[slot], inline, slot >= len(kinds))
         for slot, function in enumerate(functions)
     )
-    program = _program(tuple(kinds), sink, forms, paired)
+    program = _program(tuple(kinds), sink, forms, paired, care)
     cells: dict[str, CellType] = {}
     arguments: list[Any] = []
     for slot, (function, form) in enumerate(zip(functions, forms, strict=True)):

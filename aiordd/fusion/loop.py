@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import length_hint
 from types import FunctionType, TracebackType
@@ -14,8 +14,9 @@ from aiordd.core.errors import Origin, as_failure
 from aiordd.core.keys import unusable_key
 from aiordd.core.pairs import Pairs
 from aiordd.core.refill import RefillGuard
+from aiordd.core.sharing import SharedRows, own_copy
 from aiordd.core.task import TaskContext
-from aiordd.fusion.codegen import LINES_PER_SLOT, SinkKind, StepKind, build_loop
+from aiordd.fusion.codegen import LINES_PER_SLOT, Care, SinkKind, StepKind, build_loop
 
 NOTHING: Any = object()
 
@@ -28,6 +29,8 @@ class Operation(NamedTuple):
     kind: StepKind
     function: Callable[[Any], Any]
     origin: Origin
+    # Whether the function may edit an object.
+    edits: bool
 
 
 @dataclass(eq=False)
@@ -54,54 +57,75 @@ def refuse_awaitable(result: object) -> bool:
     return False
 
 
+def _iterable(result: Any) -> Any:
+    refuse_awaitable(result)
+    return result
+
+
 class FusedLoop:
     def __init__(self, operations: Sequence[Operation], sink: Sink, task: TaskContext, index: int) -> None:
         self._operations = operations
         self._sink = sink
         self._task = task
         self._index = index
-        self._guards: dict[int, RefillGuard] = {}
+        self._edits = any(operation.edits for operation in operations)
+        self.guard = RefillGuard()
         self._seen = 0
-        self._form: tuple[Sink, bool, bool] | None = None
+        self._form: tuple[Sink, bool, bool, Care] | None = None
 
-    def _build(self, sink: Sink, inline: bool, paired: bool) -> None:
+    def _build(self, sink: Sink, inline: bool, paired: bool, care: Care) -> None:
         self._functions = [*(operation.function for operation in self._operations), *sink.functions]
         kinds = [operation.kind for operation in self._operations]
         kind = "fold" if sink.kind == "reduce" and sink.state[0] is not NOTHING else sink.kind
-        built = build_loop(kinds, kind, self._functions, inline=inline, paired=paired)
+        built = build_loop(kinds, kind, self._functions, inline=inline, paired=paired, care=care)
         self._loop, self._arguments, self._program = built
 
     def slices(self, batch: Sequence[Any]) -> Iterator[None]:
         """Feeds `batch` to the sink, yielding whenever the time slice is over, and at the end."""
         self._seen += (count := len(batch))
-        for guard in self._guards.values():
-            guard.spot_check()
         records = unread = iter(batch.firsts if type(batch) is Pairs else batch)
+        care: Care = "guard" if self._edits else None
         if type(batch) is Pairs:
             records = zip(unread, batch.seconds, strict=True)
+        elif type(batch) is SharedRows and self._edits:
+            records = map(own_copy, unread)
+        elif type(batch) is SharedRows:  # Steps that only read mostly make new records, which need no copy.
+            care = "copy"
         sink = self._sink.detour or self._sink
-        if (form := (sink, self._seen > _INLINE_AFTER, records is not unread)) != self._form:
+        if (form := (sink, self._seen > _INLINE_AFTER, type(batch) is Pairs, care)) != self._form:
             self._form = form
             self._build(*form)
         ticker, user_code, left = self._task.clock, self._task.user_code, count if self._operations else 0
-        helpers = (NOTHING, _SETTLED, self._iterate, refuse_awaitable, self._failed)
+        helpers = (NOTHING, _SETTLED, _iterable, refuse_awaitable, self._failed, self.guard)
         running = self._loop(ticker, sink.state, sink.limit, *helpers, *self._arguments, records)
         while True:
             ticker.due = False
-            with user_code:
-                finished = next(running, True)
+            try:
+                with user_code:
+                    finished = next(running, True)
+            except Exception:
+                if sink.kind == "records":  # Its reader may need only those before the one that failed.
+                    self._verify(self.guard.verify)
+                    yield
+                raise
             if left:
                 self._task.metrics.records_processed += left - (left := length_hint(unread))
+            self._verify(self.guard.verify)
             yield
+            self.guard.resume()
             if finished:
                 return
 
-    def _iterate(self, result: Any, step: int) -> Iterable[Any]:
-        guard = self._guards.get(step) or self._guards.setdefault(step, RefillGuard())
-        if guard.probes <= 0:
-            return result  # type: ignore[no-any-return]
-        refuse_awaitable(result)
-        return guard.watch(result)
+    def finish(self) -> None:
+        self._verify(self.guard.finish)
+
+    def _verify(self, check: Callable[[], None]) -> None:
+        try:
+            check()
+        except ValueError as error:
+            editor = next(operation for operation in self._operations[::-1] if operation.edits)
+            self._task.blame(error, editor.origin, self._index)
+            raise
 
     def _failed(self, error: BaseException) -> NoReturn:
         entry = error.__traceback__

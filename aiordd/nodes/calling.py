@@ -4,16 +4,18 @@ import asyncio
 import contextvars
 import inspect
 import random
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from aiordd.core.errors import as_failure
+from aiordd.core.lazy_groups import read_now
 from aiordd.core.lifetimes import close_quietly
-from aiordd.core.refill import SPOT_CHECK_EVERY, RefillGuard
 from aiordd.core.task import TaskContext
-from aiordd.fusion.loop import refuse_awaitable
+from aiordd.fusion.loop import NOTHING, refuse_awaitable
+from aiordd.nodes.limit import Permits
 from aiordd.nodes.step_options import CallPlan
 
 _FIRST_BACKOFF = 0.05
@@ -44,9 +46,26 @@ class Threads:
         if not self._users:
             self._pool.shutdown(wait=False, cancel_futures=True)
 
-    def run(self, function: Callable[..., Any], *arguments: Any) -> Awaitable[Any]:
-        run = contextvars.copy_context().run
-        return asyncio.wrap_future(self._pool.submit(run, _without_stop, function, *arguments))
+    async def run(
+        self, function: Callable[..., Any], *arguments: Any, permits: Sequence[Permits] = ()
+    ) -> Any:
+        """A thread cannot be stopped, so a call that is cancelled counts against `permits` until it ends."""
+        call = self._pool.submit(contextvars.copy_context().run, _without_stop, function, *arguments)
+        try:
+            return await asyncio.wrap_future(call)
+        except asyncio.CancelledError:
+            if not call.cancel():
+                for some in permits:
+                    some.overdraw()
+                    call.add_done_callback(partial(_release, some, asyncio.get_running_loop()))
+            raise
+
+
+def _release(permits: Permits, loop: asyncio.AbstractEventLoop, _: object) -> None:
+    try:
+        loop.call_soon_threadsafe(permits.release)
+    except RuntimeError:  # The loop has closed, but a Limit may outlive it.
+        permits.release()
 
 
 class Caller:
@@ -57,8 +76,7 @@ class Caller:
         self._plan = plan
         self._task = task
         self._threads = threads
-        self._guard = RefillGuard()
-        self._yielded = 0
+        self.permits = [limit._permits for limit in plan.limits if limit._permits is not None]
         self._paced = [limit for limit in plan.limits if limit.rate is not None]
         self.call: Callable[[Any], Awaitable[Any]] = self._call
         if inspect.iscoroutinefunction(function):
@@ -68,7 +86,7 @@ class Caller:
 
     async def _call(self, argument: Any) -> Any:
         if self._threads is not None:
-            return await self._threads.run(self._plain_call, argument)
+            return await self._threads.run(self._plain_call, argument, permits=self.permits)
         if self._plan.awaits == "never":
             with self._task.user_code:
                 return _without_stop(self._plain_call, argument)
@@ -109,30 +127,22 @@ class Caller:
 
     async def items(self, result: Any) -> AsyncGenerator[Any, None]:
         """What a `flat_map` function returned, be it lazy, async or endless."""
-        guard = self._guard
         if not hasattr(result, "__aiter__"):
-            iterator: Iterable[Any] = guard.watch(result)
+            iterator = (read_now(item, None) for item in result) if self._threads else iter(result)
             while True:
                 if self._threads is not None:
-                    some = await self._in_time(self._threads.run(list, islice(iterator, 1)))
+                    pulling = self._threads.run(list, islice(iterator, 1), permits=self.permits)
+                    some = await self._in_time(pulling)
                 else:
                     with self._task.user_code:
                         some = list(islice(iterator, 1))
                 if not some:
                     return
                 yield some[0]
-        source, started = aiter(result), False
+        source = aiter(result)
         try:
-            while (item := await self._in_time(anext(source, guard))) is not guard:
-                if started and guard.probes > 0:
-                    guard.after(item)
-                started = True
+            while (item := await self._in_time(anext(source, NOTHING))) is not NOTHING:
                 yield item
-                self._yielded += 1
-                if not self._yielded % SPOT_CHECK_EVERY:
-                    guard.spot_check()
-                if guard.probes > 0:
-                    guard.before(item)
         finally:
             await close_quietly(source)
 

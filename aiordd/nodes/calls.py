@@ -2,7 +2,7 @@
 
 Calls are made by lanes. A lane is a task that holds a permit and takes record after record, since a task
 for each call would cost more than many calls do. It gives the permit back when it has nothing to do, or
-when someone is waiting. Calls run ahead of the reader by at most one window.
+when someone is waiting; a generator keeps it to its end. Calls run ahead of the reader by at most one window.
 """
 
 import asyncio
@@ -18,8 +18,12 @@ from aiordd.core.lifetimes import stop
 from aiordd.core.node import Node, Partition
 from aiordd.core.pacing import SLICE
 from aiordd.core.pairs import as_pair
+from aiordd.core.refill import RefillGuard
+from aiordd.core.sharing import SCALARS
+from aiordd.core.stalls import Overflow
 from aiordd.core.task import TaskContext
 from aiordd.fusion.codegen import StepKind
+from aiordd.fusion.effects import may_edit
 from aiordd.fusion.loop import refuse_awaitable
 from aiordd.nodes.calling import Caller, MixUpError, Threads
 from aiordd.nodes.step_options import CallPlan, StepOptions, plan_calls
@@ -52,6 +56,7 @@ class Calls(Unary[Any]):
     ) -> None:
         on = "workers" if plan.place == "workers" else "loop"
         super().__init__(parent, keeps_keys=keeps_keys or keeps_its_keys(kind), on=on)
+        self.surely_placed &= keeps_its_keys(kind)
         self.kind = kind
         self.function = function
         self.plan = plan
@@ -77,6 +82,7 @@ class _Outputs(list[Any]):
     """What a call gave, if that is not exactly one record."""
 
     growing = False
+    overflow: Overflow | None = None
 
 
 class _Lanes:
@@ -85,7 +91,9 @@ class _Lanes:
         self._kind = step.kind
         self._task = task
         self._caller = Caller(step.function, plan, task, step.threads)
-        self._permits = [limit._permits for limit in plan.limits if limit._permits is not None]
+        self._permits = self._caller.permits
+        self._guard = RefillGuard()
+        self._edits = may_edit(step.function)
         self._held = 0
         self._window = max(4 * plan.concurrency, 32) if step.indeterminate else 1024
         self._records: deque[Any] = deque()
@@ -96,7 +104,10 @@ class _Lanes:
         self._allowed = self._window
         self._exhausted = self._closed = False
         self._error: BaseException | None = None
-        self._has_results, self._has_room, self._drained = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._source_error: Exception | None = None
+        self._has_results, self._has_room = asyncio.Event(), asyncio.Event()
+        # For each generator that waits for the reader, by its outputs.
+        self._drained: dict[int, asyncio.Event] = {}
         # When the slice of this turn of the loop ends; 0 if no lane has run in this turn.
         self._turn = 0.0
 
@@ -111,10 +122,12 @@ class _Lanes:
                         else:
                             self._has_room.clear()
                             await self._has_room.wait()
-            self._exhausted = True
-            self._has_results.set()
+        except Exception as error:
+            self._source_error = error  # The reader may need only the records that came before it.
         except BaseException as error:
             self._fail(error)
+        self._exhausted = True
+        self._has_results.set()
 
     def _may_start(self) -> bool:
         return (
@@ -135,7 +148,7 @@ class _Lanes:
     async def _acquire(self) -> None:
         for taken, permits in enumerate(self._permits):
             try:
-                await permits.acquire()
+                await permits.acquire(self._task.stalls)
             except asyncio.CancelledError:
                 for earlier in self._permits[:taken]:
                     earlier.release()
@@ -163,9 +176,11 @@ class _Lanes:
         try:
             while True:
                 turn = self._turn or self._begin_turn()
-                results[number] = await (
-                    call(record) if bare and number else self._call_with_care(number, record)
-                )
+                if bare and number:
+                    result = await call(record)
+                    results[number] = result if type(result) in SCALARS else self._noted(result)
+                else:
+                    results[number] = await self._call_with_care(number, record)
                 announce()
                 if turn != self._turn or perf_counter() > turn:
                     if any(queues):
@@ -183,6 +198,9 @@ class _Lanes:
         finally:
             self._lanes.discard(asyncio.current_task())
             self._has_room.set()
+
+    def _noted(self, record: Any) -> Any:
+        return self._guard.note(record) if self._edits else record
 
     def _begin_turn(self) -> float:
         """Calls may finish without ever waiting. All lanes then share one slice in each turn of the loop."""
@@ -202,19 +220,26 @@ class _Lanes:
                 if not kind.startswith("flat_map"):
                     _refuse_stream(result)
                     if kind != "foreach" and (kind != "filter" or result):
-                        outputs.append(record if kind == "filter" else (key, result) if keyed else result)
+                        given = record if kind == "filter" else (key, result) if keyed else result
+                        outputs.append(self._noted(given))
                 elif type(result) in (list, tuple):
-                    outputs.extend([(key, item) for item in result] if keyed else result)
+                    outputs.extend(map(self._noted, [(key, item) for item in result] if keyed else result))
                 else:
                     async with aclosing(self._caller.items(result)) as items:
                         async for item in items:
-                            outputs.append((key, item) if keyed else item)
+                            outputs.append(self._guard.note((key, item) if keyed else item))
                             await self._offer(number, outputs)
+                    if outputs.overflow:
+                        self._task.stalls.generator_finished()
                 break
             except MixUpError:
                 raise
             except Exception as error:
                 failures += 1
+                if self._plan.place == "threads" and isinstance(error, TimeoutError):
+                    # The thread that runs on has taken over this lane's permit.
+                    self._release()
+                    await self._acquire()
                 if not outputs.growing:
                     outputs.clear()
                     if await self._caller.backs_off(error, failures):
@@ -236,13 +261,25 @@ class _Lanes:
         self._results[number] = outputs
         self._has_results.set()
         if len(outputs) >= _AHEAD:
-            # Waiting with a permit could starve the very call that the reader is waiting for.
-            self._release()
-            while outputs:
-                await self._drained.wait()
-            await self._acquire()
+            await self._wait_for_reader(outputs)
         elif perf_counter() > (self._turn or self._begin_turn()):
             await asyncio.sleep(0)
+
+    async def _wait_for_reader(self, outputs: _Outputs) -> None:
+        stalls = self._task.stalls
+
+        def holds_others_up() -> bool:
+            return any(job is not stalls for permits in self._permits for job in permits.waiting_jobs)
+
+        drained = self._drained[id(outputs)] = asyncio.Event()
+        if not await stalls.wait(drained, holds_others_up):
+            self._guard.verify()
+            self._guard.resume()
+            if outputs.overflow is None:
+                outputs.overflow = Overflow(stalls)
+            outputs.overflow.add(outputs)
+            outputs.clear()
+        self._drained.pop(id(outputs), None)
 
     def _take(self) -> list[Any]:
         results, batch = self._results, []
@@ -253,9 +290,14 @@ class _Lanes:
             result = results[number]
             if type(result) is not _Outputs:
                 batch.append(result)
+            elif result.overflow:
+                batch += result.overflow.take()
+                break
             else:
                 batch += result
                 result.clear()
+                if drained := self._drained.get(id(result)):
+                    drained.set()
                 if result.growing:
                     if ordered:
                         break
@@ -263,8 +305,6 @@ class _Lanes:
             del results[number]
             self._delivered += 1
             self._task.metrics.records_processed += 1
-        self._drained.set()
-        self._drained.clear()
         return batch
 
     async def next_batch(self) -> list[Any] | None:
@@ -275,10 +315,16 @@ class _Lanes:
                 self._has_room.set()
             before = self._delivered
             if batch := self._take():
+                self._task.stalls.progress()
+                self._guard.verify()
+                self._guard.resume()
                 return batch
             if self._error is not None:
                 raise self._error
             if self._exhausted and self._delivered == self._started:
+                if self._source_error is not None:
+                    raise as_failure(self._source_error)
+                self._guard.finish()
                 return None
             if self._delivered == before:
                 self._has_results.clear()

@@ -11,6 +11,7 @@ from aiordd.core.batches import BATCH_RECORDS, Batches
 from aiordd.core.dependency import Dependency, NarrowDependency, OneToOneDependency, RangeDependency
 from aiordd.core.lineage import partitions_of
 from aiordd.core.node import Node, Partition, numbered
+from aiordd.core.sharing import SharedRows, any_mutable
 from aiordd.core.task import TaskContext
 from aiordd.nodes.unary import beside
 from aiordd.storage.codec import Framer, decode
@@ -120,9 +121,10 @@ class Cartesian(Node[tuple[Any, Any]]):
         # The right side is read once for each record on the left, from disk if it is large.
         framer, file, extents = Framer(), None, []
         held: list[Any] = []
-        size = 0
+        size, right_is_mutable = 0, False
         async with aclosing(self.right.batches(Partition(column), task)) as batches:
             async for batch in batches:
+                right_is_mutable = right_is_mutable or any_mutable(batch)
                 for frame, _ in framer.frames(batch):
                     if (size := size + len(frame)) < task.workspace.budget.size // 32:
                         held += decode(frame)
@@ -131,13 +133,14 @@ class Cartesian(Node[tuple[Any, Any]]):
                         extents.append(file.append(frame))
         async with aclosing(self.left.batches(Partition(row), task)) as batches:
             async for batch in batches:
+                mark: Any = SharedRows if right_is_mutable or any_mutable(batch) else list
                 for lefts in [batch] if file is None else zip(batch):
                     pairs = product(lefts, held)
-                    while some := list(islice(pairs, BATCH_RECORDS)):
+                    while some := mark(islice(pairs, BATCH_RECORDS)):
                         yield some
                     for extent in extents:
                         assert file is not None
-                        yield list(product(lefts, decode(file.read(extent))))
+                        yield mark(product(lefts, decode(file.read(extent))))
 
 
 class _RunDependency(NarrowDependency):

@@ -9,7 +9,7 @@ from aiordd.core.dependency import OneToOneDependency, Serializer, ShuffleDepend
 from aiordd.core.node import Node, Partition, RunJob, numbered
 from aiordd.core.partitioner import Partitioner
 from aiordd.core.task import TaskContext
-from aiordd.nodes.map_side import pieces_of_pairs
+from aiordd.nodes.map_side import pieces_of_pairs, promise_of
 from aiordd.nodes.segments import choose_segments
 from aiordd.shuffle.aggregating import aggregate
 from aiordd.shuffle.joining import Join
@@ -23,12 +23,14 @@ class Grouped(Node[tuple[Any, Any]]):
     """A key's values as a list, or with several parents a tuple of lists."""
 
     prepares_partitions = False
+    surely_placed = True
 
     def __init__(
         self, parents: Sequence[Node[Any]], partitioner: Partitioner, serializer: Serializer | None = None
     ) -> None:
         self.partitioner = partitioner
         self.count = partitioner.num_partitions
+        self.promises = list(map(promise_of, parents))
         self.dependencies = [
             OneToOneDependency(parent)
             if parent.partitioner == partitioner
@@ -46,7 +48,7 @@ class Grouped(Node[tuple[Any, Any]]):
         link = self.dependencies[side]
         if isinstance(link, ShuffleDependency):
             return read_pieces(link, segment, task)
-        return pieces_of_pairs(link.parent, split, task)
+        return pieces_of_pairs(link.parent, split, task, promise=self.promises[side])
 
     async def _segment(self, split: Partition, segment: int, task: TaskContext) -> Batches[tuple[Any, Any]]:
         sides = len(self.dependencies)

@@ -1,7 +1,7 @@
 """Limits on calls in flight and calls a second."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from time import monotonic
 
 from aiordd.core.arguments import positive_number, whole_number
@@ -16,13 +16,16 @@ class Permits:
     def __init__(self, count: int) -> None:
         self._free = count
         self.waiters: deque[asyncio.Future[None]] = deque()
+        # How many of the waiters each job has.
+        self.waiting_jobs: Counter[object] = Counter()
 
-    async def acquire(self) -> None:
-        if self._free:
+    async def acquire(self, job: object = None) -> None:
+        if self._free > 0:
             self._free -= 1
             return
         turn = asyncio.get_running_loop().create_future()
         self.waiters.append(turn)
+        self.waiting_jobs[job] += 1
         try:
             await turn
         except asyncio.CancelledError:
@@ -31,9 +34,17 @@ class Permits:
             elif turn in self.waiters:
                 self.waiters.remove(turn)
             raise
+        finally:
+            self.waiting_jobs[job] -= 1
+            if not self.waiting_jobs[job]:
+                del self.waiting_jobs[job]
+
+    def overdraw(self) -> None:
+        """Takes a permit without waiting, for a call that is already running."""
+        self._free -= 1
 
     def release(self) -> None:
-        while self.waiters:
+        while self.waiters and self._free >= 0:
             if not (turn := self.waiters.popleft()).done():
                 turn.set_result(None)
                 return

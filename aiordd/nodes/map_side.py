@@ -6,6 +6,7 @@ from typing import Any
 
 from aiordd.core.dependency import Aggregator
 from aiordd.core.node import Node, Partition
+from aiordd.core.partitioner import Partitioner
 from aiordd.core.task import TaskContext
 from aiordd.fusion.loop import Sink
 from aiordd.nodes.steps import feed
@@ -17,8 +18,13 @@ from aiordd.storage.memory import Holding
 _ENTRY_BYTES = 160
 
 
+def promise_of(node: Node[Any]) -> Partitioner | None:
+    """The partitioner that `node` claims, if that needs checking."""
+    return None if node.surely_placed else node.partitioner
+
+
 async def pieces_of_pairs(
-    node: Node[Any], split: Partition, task: TaskContext, side: int = 0
+    node: Node[Any], split: Partition, task: TaskContext, side: int = 0, promise: Partitioner | None = None
 ) -> AsyncGenerator[Piece, None]:
     rows: list[Any] = []
     async with aclosing(feed(node, split, task, Sink("rows", rows))) as slices:
@@ -26,6 +32,11 @@ async def pieces_of_pairs(
             if rows:
                 piece = Piece.of_rows(rows, side=side)
                 rows.clear()
+                if promise is not None and set(promise.get_partitions(piece.keys)) != {split.index}:
+                    raise ValueError(
+                        "a key is not in the partition that its RDD's partitioner gives it. A step that "
+                        "changes keys must not have preserves_partitioning=True, nor a node a partitioner."
+                    )
                 yield piece
 
 

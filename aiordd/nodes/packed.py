@@ -13,6 +13,7 @@ from aiordd.nodes.sampling import generator
 from aiordd.nodes.unary import Unary
 from aiordd.shuffle.pieces import Piece, decoded, encoder
 from aiordd.storage.codec import Framer
+from aiordd.storage.workspace import PACKED
 
 
 class Sample(NamedTuple):
@@ -52,14 +53,20 @@ class Packed(Unary[Any]):
         self.ledger.level = "disk"
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Any]:
-        framer = Framer(encoder(self.serializer))
+        framer = Framer(encoder(self.serializer), cuts=task.workspace.earlier_cuts.get(PACKED, ()))
         sampler = _Sampler(self.samples, split.index) if self.samples else None
-        async with aclosing(outgoing_pieces(self.parent, self.aggregator, split, task)) as pieces:
-            async for piece in pieces:
-                if sampler:
-                    sampler.add(piece)
-                for frame, _ in framer.frames(piece.rows(), 2):
-                    yield [frame]
+
+        async def rows() -> Batches[Any]:
+            async with aclosing(outgoing_pieces(self.parent, self.aggregator, split, task)) as pieces:
+                async for piece in pieces:
+                    if sampler:
+                        sampler.add(piece)
+                    yield piece.rows()
+
+        async with aclosing(framer.all_frames(rows(), 2)) as frames:
+            async for frame, count in frames:
+                task.workspace.cuts[PACKED].append(count)
+                yield [frame]
         if sampler and sampler.keys:
             yield [Sample(sampler.keys, sampler.seen / len(sampler.keys))]
 

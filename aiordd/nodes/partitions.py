@@ -13,6 +13,7 @@ from greenlet import getcurrent, greenlet
 from aiordd.core.arguments import is_async
 from aiordd.core.batches import BATCH_RECORDS, Batches, batched
 from aiordd.core.errors import as_failure
+from aiordd.core.lazy_groups import read_now
 from aiordd.core.lifetimes import close_quietly, stop
 from aiordd.core.node import Node, Partition
 from aiordd.core.refill import RefillGuard
@@ -39,6 +40,7 @@ class MapPartitions(Unary[Any]):
     ) -> None:
         self.place = place_of(function, on, concurrency)
         super().__init__(parent, keeps_keys=keeps_keys, on="workers" if self.place == "workers" else "loop")
+        self.surely_placed = False
         self.function = function
         self.indexed = indexed
         self.discards = discards
@@ -53,18 +55,21 @@ class MapPartitions(Unary[Any]):
         def call(records: Any) -> Any:
             return self.function(split.index, records) if self.indexed else self.function(records)
 
+        guard = RefillGuard()
+
         def outputs(records: Iterator[Any]) -> Iterable[Any]:
             result = call(records)
             refuse_awaitable(result)
-            return RefillGuard().watch(self._iterable(result))
+            guard.source = records
+            return self._iterable(result)
 
         if self.is_async:
-            return batched(self._async_outputs(call, self.parent.iterator(split, task)))
+            return batched(self._async_outputs(call, self.parent.iterator(split, task)), task.stalls)
         source = self.parent.batches(split, task)
         return (
-            batched(_in_thread(outputs, source))
+            batched(_in_thread(outputs, source, guard), task.stalls)
             if self.place == "threads"
-            else _bridge(outputs, source, task)
+            else _bridge(outputs, source, guard, task)
         )
 
     def _iterable(self, result: Any) -> Iterable[Any]:
@@ -99,7 +104,10 @@ class MapPartitions(Unary[Any]):
 
 
 async def _bridge(
-    outputs: Callable[[Iterator[Any]], Iterable[Any]], source: Batches[Any], task: TaskContext
+    outputs: Callable[[Iterator[Any]], Iterable[Any]],
+    source: Batches[Any],
+    guard: RefillGuard,
+    task: TaskContext,
 ) -> Batches[Any]:
     """Runs a plain function over an async source. In a greenlet it can wait, and still get signals."""
     clock, batch = task.clock, []
@@ -116,7 +124,9 @@ async def _bridge(
 
     def run() -> None:
         limit = 1
-        for record in outputs(records()):
+        made = outputs(records())
+        # A list is complete, so nothing can change it.
+        for record in made if type(made) is list else map(guard.note, made):
             batch.append(record)
             if len(batch) >= limit or clock.due:
                 limit = min(8 * limit, BATCH_RECORDS)
@@ -134,15 +144,24 @@ async def _bridge(
             except (StopIteration, SystemExit) as error:
                 raise as_failure(error) from error
 
+    def take() -> list[Any]:
+        guard.verify()
+        ready = batch.copy()
+        batch.clear()
+        return ready
+
     try:
-        wants_input = resume(function.switch)
-        while True:
-            ready = batch.copy()
-            batch.clear()
-            yield ready
-            if function.dead:
-                return
-            wants_input = resume(function.switch, await anext(source, None) if wants_input else None)
+        incoming: tuple[Any, ...] = ()
+        while not function.dead:
+            try:
+                wants_input = resume(function.switch, *incoming)
+            except Exception:
+                yield take()  # The reader may need only the records before the one that failed.
+                raise
+            yield take()
+            incoming = (await anext(source, None) if wants_input else None,)
+            guard.resume()
+        guard.finish()
     finally:
         try:
             if function:
@@ -152,7 +171,7 @@ async def _bridge(
 
 
 async def _in_thread(
-    outputs: Callable[[Iterator[Any]], Iterable[Any]], source: Batches[Any]
+    outputs: Callable[[Iterator[Any]], Iterable[Any]], source: Batches[Any], guard: RefillGuard
 ) -> AsyncGenerator[Any, None]:
     loop, context = asyncio.get_running_loop(), contextvars.copy_context()
     pulls: list[asyncio.Task[Any]] = []
@@ -175,6 +194,8 @@ async def _in_thread(
         results = None
         try:
             results = await threads.run(lambda: iter(outputs(records())))
+            # In the thread, where a lazy group can wait for its input.
+            results = (read_now(record, guard.source) for record in results)
             while some := await threads.run(list, islice(results, 1)):
                 yield some[0]
         finally:

@@ -121,7 +121,11 @@ class Piped(Unary[str]):
             async for chunk in _chunks(process.stdout):
                 whole, newline, tail = chunk.rpartition(b"\n")
                 if newline:
-                    yield (rest + whole).decode().split("\n")
+                    try:
+                        yield (rest + whole).decode().split("\n")
+                    except UnicodeDecodeError as error:
+                        yield error.object[: error.start].decode().split("\n")[:-1]
+                        raise
                     rest.clear()
                 rest += tail
             await listening

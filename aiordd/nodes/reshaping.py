@@ -1,12 +1,13 @@
 """Small batch-level steps: regrouping records, and numbering them."""
 
-from itertools import accumulate, count
+from itertools import accumulate
 from typing import Any
 
 from aiordd.core.batches import Batches
+from aiordd.core.errors import other_records
 from aiordd.core.node import Node, Partition, RunJob
 from aiordd.core.task import TaskContext
-from aiordd.nodes.cached import Snapshot, calls_out
+from aiordd.nodes.cached import Snapshot
 from aiordd.nodes.unary import Unary, beside
 
 
@@ -49,7 +50,7 @@ class Numbered(Unary[tuple[Any, int]]):
 
     def __init__(self, parent: Node[Any], *, consecutive: bool) -> None:
         # The records that were counted must be the records that are numbered.
-        super().__init__(Snapshot(parent) if consecutive and calls_out(parent) else parent)
+        super().__init__(Snapshot(parent, "if_differing") if consecutive else parent)
         self.consecutive = consecutive
         self.starts: list[int] = []
         self.stride = 1
@@ -63,7 +64,14 @@ class Numbered(Unary[tuple[Any, int]]):
             self.starts, self.stride = list(partitions), len(partitions)
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[tuple[Any, int]]:
-        numbers = count(self.starts[split.index], self.stride)
+        number = self.starts[split.index]
+        counted = self.consecutive and split.index + 1 < len(self.starts)
+        end = self.starts[split.index + 1] if counted else None
         async with self.read(split, task) as batches:
             async for batch in batches:
-                yield list(zip(batch, numbers, strict=False))
+                numbers = range(number, number := number + len(batch) * self.stride, self.stride)
+                if end is not None and number > end:
+                    break
+                yield list(zip(batch, numbers, strict=True))
+        if end not in (None, number):
+            raise other_records("zip_with_index")

@@ -11,6 +11,7 @@ from aiordd.core.batches import Batches
 from aiordd.core.keys import dict_keys
 from aiordd.core.node import Node, Partition
 from aiordd.core.pairs import as_pair
+from aiordd.core.sharing import shared
 from aiordd.core.task import TaskContext
 from aiordd.nodes.unary import Unary
 
@@ -45,12 +46,19 @@ def _poisson(mean: float, draw: Callable[[], float]) -> int:
     return arrivals
 
 
-class Band(Unary[Any]):
+class _Sample(Unary[Any]):
+    def __init__(self, parent: Node[Any], seed: int) -> None:
+        super().__init__(parent, keeps_keys=True)
+        self.seed = seed
+        self.pins = None if parent.pins == "always" else "if_differing_and_finite"
+
+
+class Band(_Sample):
     """Keeps the records whose draw is from `low` up to `high`. Bands of one seed do not overlap."""
 
     def __init__(self, parent: Node[Any], low: float, high: float, seed: int) -> None:
-        super().__init__(parent, keeps_keys=True)
-        self.low, self.high, self.seed = low, high, seed
+        super().__init__(parent, seed)
+        self.low, self.high = low, high
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Any]:
         draw, low, high = generator(self.seed, split.index).random, self.low, self.high
@@ -59,12 +67,12 @@ class Band(Unary[Any]):
                 yield [record for record in batch if low <= draw() < high]
 
 
-class Resample(Unary[Any]):
+class Resample(_Sample):
     """Samples with replacement: each record comes a Poisson number of times."""
 
     def __init__(self, parent: Node[Any], mean: float, seed: int) -> None:
-        super().__init__(parent, keeps_keys=True)
-        self.mean, self.seed = mean, seed
+        super().__init__(parent, seed)
+        self.mean = mean
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Any]:
         if not self.mean:
@@ -79,13 +87,13 @@ class Resample(Unary[Any]):
                     chosen.append(batch[int(position) - seen])
                     position += gap(self.mean)
                 seen += len(batch)
-                yield chosen
+                yield shared(chosen)
 
 
-class SampleByKey(Unary[Any]):
+class SampleByKey(_Sample):
     def __init__(self, parent: Node[Any], replace: bool, fractions: Mapping[Any, float], seed: int) -> None:
-        super().__init__(parent, keeps_keys=True)
-        self.replace, self.fractions, self.seed = replace, dict(fractions), seed
+        super().__init__(parent, seed)
+        self.replace, self.fractions = replace, dict(fractions)
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Any]:
         draw = generator(self.seed, split.index).random
@@ -99,8 +107,7 @@ class SampleByKey(Unary[Any]):
                     error.add_note("sample_by_key needs a fraction for every key")
                     raise
                 if self.replace:
-                    yield [
-                        r for r, mean in zip(batch, shares, strict=True) for _ in range(_poisson(mean, draw))
-                    ]
+                    means = zip(batch, shares, strict=True)
+                    yield shared([record for record, mean in means for _ in range(_poisson(mean, draw))])
                 else:
                     yield list(compress(batch, [draw() < share for share in shares]))

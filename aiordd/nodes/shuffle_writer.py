@@ -44,13 +44,14 @@ class ShuffleWriter(Unary[Output]):
 
             def write(segment: int, frame: bytes, records: int) -> None:
                 block.write(segment, frame)
+                task.workspace.cuts[segment].append(records)
                 task.metrics.records_written += records
                 task.metrics.bytes_written += len(frame)
 
-            scatter = Scatter(count, 2, write, task, encoder(self.serializer))
+            scatter = Scatter(count, 2, write, task, encoder(self.serializer), task.workspace.earlier_cuts)
             await self._deal(Dealer(scatter, self.target, task), split, task)
-            await scatter.flush()
-            output = block.finish()
+            await scatter.finish()
+            output = task.workspace.finish_output(block)
         yield [output]
 
     async def _deal(self, dealer: Dealer, split: Partition, task: TaskContext) -> None:

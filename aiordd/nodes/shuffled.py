@@ -10,7 +10,7 @@ from aiordd.core.dependency import Aggregator, KeyOrdering, Serializer, ShuffleD
 from aiordd.core.node import Node, Partition, RunJob, numbered
 from aiordd.core.partitioner import Partitioner
 from aiordd.core.task import TaskContext
-from aiordd.nodes.map_side import pieces_of_pairs
+from aiordd.nodes.map_side import pieces_of_pairs, promise_of
 from aiordd.nodes.sampling import generator
 from aiordd.nodes.segments import choose_segments
 from aiordd.nodes.unary import Unary
@@ -21,6 +21,7 @@ from aiordd.shuffle.tables import VALUES, CombineTable
 
 class Shuffled(Node[tuple[Any, Any]]):
     prepares_partitions = False
+    surely_placed = True
 
     def __init__(
         self,
@@ -51,9 +52,10 @@ class CombinedInPlace(Unary[tuple[Any, Any]]):
     def __init__(self, parent: Node[Any], aggregator: Aggregator) -> None:
         super().__init__(parent, keeps_keys=True)
         self.aggregator = aggregator
+        self.promise, self.surely_placed = promise_of(parent), True
 
     def compute_batches(self, split: Partition, task: TaskContext) -> Batches[tuple[Any, Any]]:
-        pieces = task.own(pieces_of_pairs(self.parent, split, task, VALUES))
+        pieces = task.own(pieces_of_pairs(self.parent, split, task, VALUES, self.promise))
         return aggregate(pieces, lambda: CombineTable(self.aggregator, task, split.index), task)
 
 

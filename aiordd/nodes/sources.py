@@ -10,7 +10,7 @@ from aiordd.core.batches import BATCH_RECORDS, Batches
 from aiordd.core.dependency import OneToOneDependency
 from aiordd.core.node import Node, Partition, numbered
 from aiordd.core.pacing import SLICE
-from aiordd.core.refill import RefillGuard
+from aiordd.core.refill import all_records
 from aiordd.core.task import TaskContext
 from aiordd.storage.codec import Framer, decode
 
@@ -101,9 +101,7 @@ class Collection(Node[T]):
     on = "anywhere"
 
     def __init__(self, records: Iterable[T], count: int) -> None:
-        if isinstance(records, Iterator):
-            records = RefillGuard().watch(records)
-        self.source = _Frames(list(records), count)
+        self.source = _Frames(all_records(records) if isinstance(records, Iterator) else list(records), count)
         self.dependencies = [OneToOneDependency(self.source)]
 
     async def get_partitions(self) -> Sequence[Partition]:

@@ -1,14 +1,16 @@
 """Plain narrow steps. A run of them is fused with whatever consumes it."""
 
 import json
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from typing import Any
 
 from aiordd.core.batches import Batches
 from aiordd.core.node import Node, Partition
+from aiordd.core.sharing import SharedRows
 from aiordd.core.task import TaskContext
 from aiordd.fusion.codegen import StepKind
+from aiordd.fusion.effects import may_edit
 from aiordd.fusion.loop import FusedLoop, Operation, Sink
 from aiordd.nodes.unary import Unary
 
@@ -22,6 +24,7 @@ class Step(Unary[Any]):
         self, parent: Node[Any], kind: StepKind, function: Callable[[Any], Any], keeps_keys: bool = False
     ) -> None:
         super().__init__(parent, keeps_keys=keeps_keys or keeps_its_keys(kind))
+        self.surely_placed &= keeps_its_keys(kind)
         self.kind = kind
         self.function = function
 
@@ -31,7 +34,7 @@ class Step(Unary[Any]):
             from aiordd.formats.json_lines import json_parser
 
             function = json_parser()
-        return Operation(self.kind, function, self.ledger.origin)
+        return Operation(self.kind, function, self.ledger.origin, may_edit(self.function))
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Any]:
         records: list[Any] = []
@@ -63,11 +66,19 @@ async def feed(
     async with aclosing(task.open(node, split, takes_columns=True)) as batches:
         async for batch in batches:
             while batch:
-                part, batch = (batch[:lead], batch[lead:]) if 0 < lead < len(batch) else (batch, ())
+                part, batch = _cut(batch, lead) if 0 < lead < len(batch) else (batch, ())
                 lead = lead * 8 if lead < 512 else 0
                 for _ in loop.slices(part):
                     yield
                     await task.pause()
                 if sink.limit and len(sink.state) >= sink.limit:
+                    loop.finish()
                     return
             del part  # So that the next batch is made in the same memory, which is still in the cache.
+    loop.finish()
+
+
+def _cut(batch: Sequence[Any], count: int) -> tuple[Sequence[Any], Sequence[Any]]:
+    if type(batch) is SharedRows:
+        return SharedRows(batch[:count]), SharedRows(batch[count:])
+    return batch[:count], batch[count:]

@@ -26,6 +26,7 @@ class Unary(Node[T]):
         self.parent = parent
         self.dependencies = [OneToOneDependency(parent)]
         self.partitioner = parent.partitioner if keeps_keys else None
+        self.surely_placed = parent.surely_placed
         self.on = on
 
     async def get_partitions(self) -> Sequence[Partition]:

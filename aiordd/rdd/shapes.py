@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from aiordd.core.arguments import plain_functions, whole_number
+from aiordd.nodes.cached import Snapshot
 from aiordd.nodes.combining import Cartesian, Coalesce, Union, Zip
 from aiordd.nodes.piped import Piped
 from aiordd.nodes.reshaping import Chunks, Numbered
@@ -122,7 +123,8 @@ class Shapes(Steps[T_co]):
     def sample(self, with_replacement: bool, fraction: float, seed: int | None = None) -> RDD[T_co]:
         """Takes each record with probability `fraction`; with replacement, that many times on average.
 
-        Every action on the result sees the same records.
+        Every action on the result sees the same records: after an async, thread or random step, they are
+        kept on disk. Only `take` or a stream of a source that may be endless draws anew.
 
         >>> 400 < await ctx.range(1000).sample(False, 0.5, seed=1).count() < 600
         True
@@ -152,6 +154,8 @@ class Shapes(Steps[T_co]):
     def random_split(self, weights: Sequence[float], seed: int | None = None) -> list[RDD[T_co]]:
         """Splits the records at random, in proportion to `weights`. Each record is in exactly one part.
 
+        For that, this RDD is computed once, and kept on disk while any part lives.
+
         >>> train, test = ctx.range(100).random_split([4, 1], seed=1)
         >>> await train.count() + await test.count()
         100
@@ -161,7 +165,8 @@ class Shapes(Steps[T_co]):
         shared_seed, totals = fixed_seed(seed), [0, *accumulate(weights)]
         edges = pairwise(total / totals[-1] for total in totals)
         # The seed as drawn, since a part saved by another run would overlap this run's other parts.
-        return [self._wrap(Band(self.node, *edge, shared_seed), *edge, shared_seed) for edge in edges]
+        whole = Snapshot(self.node, "always")
+        return [self._wrap(Band(whole, *edge, shared_seed), *edge, shared_seed) for edge in edges]
 
     def pipe(
         self, command: str | Sequence[str], env: Mapping[str, str] | None = None, check_code: bool = True

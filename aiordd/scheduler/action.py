@@ -4,22 +4,32 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import inspect
 import sys
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from aiordd.core.dependency import NarrowDependency, ShuffleDependency
 from aiordd.core.errors import Origin, action_origin
 from aiordd.core.lifetimes import Once, outlast
-from aiordd.core.lineage import dependencies_at, dependencies_of, parents_first, parents_of
+from aiordd.core.lineage import dependencies_at, dependencies_of, narrow_parents_of, parents_first, parents_of
 from aiordd.core.node import Ledger, Node, Partition
+from aiordd.core.stalls import Stalls
+from aiordd.core.task import Metrics
+from aiordd.nodes.cached import calls_out, may_differ
 from aiordd.nodes.partitions import MapPartitions
 from aiordd.nodes.shuffle_writer import writer_for
+from aiordd.nodes.sources import Range
 from aiordd.scheduler.groups import active_groups
 from aiordd.scheduler.results import Gathered, Outlet, Results, Streamed
 from aiordd.scheduler.skips import Skips
+from aiordd.scheduler.surroundings import Surroundings
 from aiordd.shipping.parcel import pack_node
+from aiordd.shipping.resource import Resource
+from aiordd.storage.workspace import SpillFile
 from aiordd.watching.monitor import JobWatch
 
 if TYPE_CHECKING:
@@ -37,6 +47,11 @@ class Action:
         self.watch = watch
         self.context = contextvars.copy_context()
         self.skips = Skips()
+        self.surroundings = Surroundings(origin, runner.executor.in_process)
+        self.stalls = Stalls(
+            partial(SpillFile, runner.settings.scratch_dir or tempfile.gettempdir(), Metrics())
+        )
+        self.may_stop_early = False
         self.result_size = 0
         # Its runs that the scheduler has stopped, and that are still winding down.
         self.stopping: set[asyncio.Task[None]] = set()
@@ -69,6 +84,8 @@ class Action:
 
         nodes = parents_first(root, parents)
         if for_running:
+            for node in nodes:
+                node.ledger.pinned = node.ledger.pinned or self._must_pin(node)
             self._hold_what_is_read_twice(nodes, links)
         for node in nodes:
             if not node.ledger.ready:
@@ -76,6 +93,7 @@ class Action:
                 await runner.pacer.pause()
             if for_running:
                 await runner.executor.admit(node)
+        self.surroundings.extend(root.ledger.reach)
         return await root.get_partitions()
 
     async def locations(self, node: Node[Any], index: int) -> list[str]:
@@ -90,9 +108,18 @@ class Action:
                     pending += [(link.parent, parent_index) for parent_index in link.get_parents(index)]
         return list(dict.fromkeys(hosts))
 
+    def _must_pin(self, node: Node[Any]) -> bool:
+        if node.pins is None or node.pins == "always":
+            return node.pins is not None
+        if not calls_out(node):
+            return False
+        if node.pins == "if_differing_and_finite" and self.may_stop_early:
+            return not any(map(_may_be_endless, parents_first(node, narrow_parents_of)))
+        return True
+
     def _hold_what_is_read_twice(self, nodes: list[Node[Any]], links: dict[int, Any]) -> None:
         """Calls may cost money, so what follows from them is computed once however often it is read."""
-        if not any(node.indeterminate for node in nodes):
+        if not any(map(may_differ, nodes)):
             return
         reads: Counter[int] = Counter()
         for link in (link for some in links.values() for link in some):
@@ -101,7 +128,7 @@ class Action:
         for node in nodes:
             ledger = node.ledger
             narrow = (link.parent for link in links[ledger.id] if isinstance(link, NarrowDependency))
-            if node.indeterminate or any(parent.ledger.id in costly for parent in narrow):
+            if may_differ(node) or any(parent.ledger.id in costly for parent in narrow):
                 if ledger.stored or reads[ledger.id] > 1:
                     self.hold(ledger)
                 else:
@@ -122,13 +149,17 @@ class Action:
         ledger.size_hint = node.size_hint([parent.ledger.size_hint for parent in parents_of(node)])
         if type(node).preferred_locations is not Node.preferred_locations:
             ledger.locations = [await node.preferred_locations(split) for split in partitions]
+        reach = [parent.ledger.reach for parent in parents_of(node)]
         if node.on != "loop":
-            pack_node(node)
+            reach.append(pack_node(node).reach)
         for link in dependencies_of(node):
             if isinstance(link, ShuffleDependency):
                 writer = await writer_for(link, ledger.origin, self.runner.default_parallelism)
                 link.writer = link.writer or writer  # Another action may have got there first.
                 pack_node(link.writer)
+        ledger.reach = frozenset().union(*reach)
+        for resource in (reached for reached in ledger.reach if isinstance(reached, Resource)):
+            self.runner.resources.release_when_dropped(resource)
         ledger.ready = True
 
     async def _prepare(self, node: Node[Any]) -> None:
@@ -199,12 +230,22 @@ class Action:
         return [await self.flatten([batches]) for batches in await self.batches(node, partitions)]
 
     async def stream(self, node: Node[Any], outlet: Outlet, ordered: bool) -> None:
+        self.may_stop_early = True
+        self.stalls.is_wanted = lambda: outlet.is_asked
         count = len(await self.partitions(node, for_running=True))
         results = Streamed(self, node, range(count), outlet, ordered)
         try:
             await self._run(results)
         finally:
             results.dissolve()
+
+
+def _may_be_endless(node: Node[Any]) -> bool:
+    """Whether it is an async generator of the user's, or a range that stands in for an endless one."""
+    if isinstance(node, Range):
+        return len(node.numbers) > 10**8
+    is_source = node.indeterminate and not node.dependencies
+    return is_source or inspect.isasyncgenfunction(getattr(node, "function", None))
 
 
 def _check_partitions(node: Node[Any], partitions: Any) -> None:

@@ -31,12 +31,13 @@ from aiordd.scheduler.graph import Run, Stage, Task
 from aiordd.scheduler.stages import Piece, Recipe
 from aiordd.shipping.exceptions import unpack_error
 from aiordd.shipping.parcel import Blob, Parcel, pack_node
+from aiordd.shipping.pickling import dumps
 from aiordd.storage.blocks import Block
 from aiordd.storage.codec import Framer
 
 if TYPE_CHECKING:
+    from aiordd.scheduler.action import Action
     from aiordd.scheduler.runner import Runner
-    from aiordd.scheduler.skips import Skips
 
 # Frames that a stream may send ahead of its reader, unless making them costs calls.
 _WINDOW = 8
@@ -47,7 +48,7 @@ _COUNTERS = [field.name for field in dataclasses.fields(Metrics)]
 
 
 class Attempt(TaskContext):
-    def __init__(self, runner: Runner, run: Run, skips: Skips) -> None:
+    def __init__(self, runner: Runner, run: Run, action: Action) -> None:
         super().__init__(run.task.stage.id, run.task.index, run.attempt, runner.pacer, runner.resources)
         assert isinstance(run.plan, Recipe)
         self.recipe = recipe = run.plan
@@ -58,7 +59,11 @@ class Attempt(TaskContext):
         self._line = run.job.stage.id if recipe.may_wait else 0
         self._early = run.early
         self._runner = runner
-        self._skips = skips
+        self._skips = action.skips
+        self._surroundings = action.surroundings
+        self.stalls = action.stalls
+        self.cuts: bytes = run.task.lost.cuts if run.task.lost else b""
+        self._state: Parcel | None = None
         self._serving: set[asyncio.Task[None]] = set()
         self._failure: BaseException | None = None
         self._main: asyncio.Task[Any] | None = None
@@ -90,6 +95,11 @@ class Attempt(TaskContext):
         if self._failure is not None:
             failure, self._failure = self._failure, None
             raise failure
+
+    @property
+    def ends_in_worker(self) -> bool:
+        root = self.recipe.root
+        return root.on == "workers" or (root.ledger.id, self.partition_id) in self.recipe.cached
 
     def fail(self, error: BaseException) -> BaseException:
         """Ends the whole run with `error`, which no segment in between can then swallow or copy."""
@@ -203,10 +213,25 @@ class Attempt(TaskContext):
                 blobs[blob] = False
         packed = Parcel.of(splits, root.ledger.origin) if splits else Parcel(b"", [])
         blobs.update(dict.fromkeys(packed.blobs, True))
+        self._state = state = self._surroundings.module_state()
+        if state.as_blob is not None:
+            blobs[state.as_blob] = True
         placed = [[blob.id, await self._runner.blobs.place(blob), shared] for blob, shared in blobs.items()]
         identity = (self.stage_id, self.partition_id, self.attempt, last[1], self.output_name)
-        line = self._line if root is recipe.root else 0
-        return worker.Assignment(*identity, nodes, packed.data, inputs, placed, line, self._early)
+        line, cuts = (self._line, self.cuts) if root is recipe.root else (0, b"")
+        surroundings = state.as_blob.id if state.as_blob else state.data, self._surroundings.decimal_context
+        return worker.Assignment(
+            *identity, nodes, packed.data, inputs, placed, line, self._early, cuts, *surroundings
+        )
+
+    def _frame(self, records: Sequence[Any]) -> bytes:
+        """Records may be of a class that the worker has not been told about."""
+        frame = dumps(records)
+        if (state := self._surroundings.module_state()) is not self._state:
+            self._state = state
+            for stream in self.streams:
+                self.connection.send([wire.STATE, stream.id, state.data])
+        return frame
 
     def serve(self, stream: wire.Outgoing, kind: int, *fields: Any) -> None:
         if self._main is None:
@@ -220,7 +245,7 @@ class Attempt(TaskContext):
         try:
             if kind == worker.READ:
                 batches = self.open(self.recipe.nodes[fields[0]], Partition(fields[1]))
-                await stream.send_all(batches, self, Framer(seconds=SLICE / 2))
+                await stream.send_all(batches, self, Framer(self._frame, SLICE / 2))
             else:
                 error = unpack_error(fields[2])
                 assert isinstance(error, Exception)

@@ -30,8 +30,11 @@ class Plan:
     hosts: Sequence[str] = ()
     # If not 0, this many of the stage's tasks run at once, in place of one for each worker.
     width: int = 0
-    indeterminate: bool = False
+    # Whether it may never end, so that it must start at once and count against no width.
+    endless: bool = False
     replayable: bool = True
+    # Whether a lost block may be replaced only by an equal one.
+    pinned: bool = False
     # Whether it may be sent to a worker early, to wait there for the job's slot.
     may_wait: bool = False
 
@@ -73,8 +76,9 @@ class Task:
         self.output: Any = None
         self.attempts = 0
         self.crashes = 0
-        self.lost = False
-        self.indeterminate = False
+        self.checksum: object = None
+        # The output that it had, from when that is lost until it has been made again.
+        self.lost: Any = None
         self.replayable = True
 
     def __repr__(self) -> str:

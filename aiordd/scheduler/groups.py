@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar, Token
-from typing import Self
+from typing import Any, Self
+from weakref import WeakSet
 
 from aiordd.core.errors import JobCancelledError
 
@@ -16,6 +17,7 @@ class JobGroup:
         self.name = name
         self.cancelled = False
         self._aborts: set[Callable[[BaseException], None]] = set()
+        self._streams: WeakSet[Any] = WeakSet()
         self._tokens: list[Token[tuple[JobGroup, ...]]] = []
 
     def __enter__(self) -> Self:

@@ -4,8 +4,8 @@ Policy:
 - Demand flows from a job's results to their inputs. A task runs only while something waits for it, so
   finished stages are skipped, jobs share common work, and cancelling one leaves the other's running.
 - A user's error fails every job that waits for the task. A crash is retried, up to MAX_ATTEMPTS.
-- A lost block is made again when next needed. If its task is indeterminate, all that was made from
-  the old block is made again too. If its task cannot be replayed, the job fails.
+- A lost block is made again when next needed. If its checksum then differs, all that was made from the
+  old block is made again too. If its task cannot be replayed, or the block was pinned, the job fails.
 """
 
 from collections.abc import Iterator
@@ -65,6 +65,7 @@ class Machine:
         self.jobs: dict[Job, None] = {}
         self._stirred: dict[Job, None] = {}
         self._commands: list[Command] = []
+        self.rollbacks = 0
 
     # Events.
 
@@ -104,11 +105,19 @@ class Machine:
                 self._queue(task)
         job.agenda.clear()
 
-    def finished(self, run: Run, output: Any, *, quick: bool = False) -> None:
-        stage, streak = run.task.stage, run.task.stage.streak
-        if self._conclude(run):
-            stage.streak = streak + 1 if quick else 0
-            self._complete(run.task, output)
+    def finished(self, run: Run, output: Any, checksum: object = None, *, quick: bool = False) -> None:
+        task, streak = run.task, run.task.stage.streak
+        counts = self._conclude(run)
+        if counts and task.lost is not None and checksum != task.checksum:
+            if run.plan.pinned:
+                self._fail(task, _differs_from_pinned(task))
+                counts = False
+            else:
+                self._roll_back(task)
+        if counts:
+            task.stage.streak = streak + 1 if quick else 0
+            task.lost, task.checksum = None, checksum
+            self._complete(task, output)
         elif output is not None:
             self._commands.append(Release(output))
 
@@ -153,7 +162,7 @@ class Machine:
 
     def lose(self, task: Task) -> None:
         if task.state is State.DONE:
-            task.lost = True
+            task.lost = task.output
             self.discard(task)
 
     def discard(self, task: Task) -> None:
@@ -248,15 +257,9 @@ class Machine:
 
     def _plan(self, task: Task, job: Job) -> None:
         stage = task.stage
-        if task.lost:
-            if not task.replayable:
-                self._fail(task, _cannot_replay(task))
-                return
-            task.lost = False
-            if task.indeterminate:
-                self._roll_back(task)
-                if task.state is not State.TO_PLAN or task.owner is not job:
-                    return  # The roll-back failed this job.
+        if task.lost is not None and not task.replayable:
+            self._fail(task, _cannot_replay(task))
+            return
         try:
             whole = task is stage.whole
             task.plan = Plan([*map(stage.task, range(stage.size))]) if whole else stage.plan(task.index, job)
@@ -294,7 +297,7 @@ class Machine:
         for need in plan.needs:
             need.readers = need.readers or WeakSet()
             need.readers.add(task)
-        task.state, task.indeterminate, task.replayable = State.RUNNING, plan.indeterminate, plan.replayable
+        task.state, task.replayable = State.RUNNING, plan.replayable
         task.run = Run(task, plan, job, worker, task.attempts)
         task.attempts += 1
         job.slots.occupy(task.run)
@@ -341,7 +344,8 @@ class Machine:
             self.end_job(job)
 
     def _roll_back(self, source: Task) -> None:
-        """Voids everything made from what `source` gave before, since it may now give something else."""
+        """Voids everything made from what `source` gave before, since it has now given something else."""
+        self.rollbacks += 1
         pending = [source]
         while pending:
             task = pending.pop()
@@ -357,9 +361,11 @@ class Machine:
                     self._halt(reader)
                     self._retry(reader)
                 elif reader.state is State.DONE and (job is None or job in self.jobs):
-                    reader.lost = not reader.replayable
-                    self.discard(reader)
-                    if job is not None:
+                    self.lose(reader)
+                    if job is not None and not reader.replayable:
+                        self._commands.append(Abort(job, _cannot_replay(reader)))
+                        self.end_job(job)
+                    elif job is not None:
                         self.request(job, reader.index)
 
 
@@ -367,4 +373,11 @@ def _cannot_replay(task: Task) -> DataLostError:
     return DataLostError(
         f"partition {task.index} was lost, and its source cannot be read twice. "
         "If the generators can start over, pass replayable=True to from_generators."
+    )
+
+
+def _differs_from_pinned(task: Task) -> DataLostError:
+    return DataLostError(
+        f"partition {task.index} of the records behind a sample, split or numbering was lost, and its steps "
+        "gave other records when run again. Build the RDD anew, or checkpoint its input."
     )

@@ -92,7 +92,8 @@ class Slots:
         """Returns whether the task now waits for a preferred host."""
         assert task.plan is not None
         if task.plan.width:
-            self._wide.setdefault(task.stage, deque()).append(task)
+            queue = self._wide.setdefault(task.stage, deque())
+            queue.appendleft(task) if task.plan.endless else queue.append(task)
             return False
         hosts = self._cluster.useful(task.plan.preferred_hosts()) if patient else []
         for host in hosts:
@@ -121,7 +122,7 @@ class Slots:
         for stage, queue in list(self._wide.items()):
             if (task := self._head(queue)) is None:
                 del self._wide[stage]
-            elif task.plan and self._wide_running[stage] < task.plan.width:
+            elif task.plan and (task.plan.endless or self._wide_running[stage] < task.plan.width):
                 return (task, worker) if (worker := self._cluster.pick(task.plan.preferred_hosts())) else None
         return None
 
@@ -142,7 +143,7 @@ class Slots:
     def occupy(self, run: Run) -> None:
         run.worker.load += 1
         if run.plan.width:
-            self._wide_running[run.task.stage] += 1
+            self._wide_running[run.task.stage] += not run.plan.endless
         else:
             run.early = self._sent[run.worker] > 0
             self._sent[run.worker] += 1
@@ -151,7 +152,7 @@ class Slots:
     def vacate(self, run: Run) -> None:
         run.worker.load -= 1
         if run.plan.width:
-            self._wide_running[run.task.stage] -= 1
+            self._wide_running[run.task.stage] -= not run.plan.endless
             return
         self._sent[run.worker] -= 1
         if not self._sent[run.worker]:

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import sys
+import zlib
+from array import array
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
 from itertools import islice, takewhile
 from typing import TYPE_CHECKING, Any
 
 from aiordd.core.errors import DataLostError, ResultTooLargeError
 from aiordd.core.node import Ledger, Node, new_id
 from aiordd.scheduler.graph import Job, Plan, Stage
+from aiordd.storage.workspace import STREAMED, pack_cuts
 
 if TYPE_CHECKING:
     from aiordd.scheduler.action import Action
@@ -85,7 +89,7 @@ class Gathered(Results):
 
         async def accept(batch: Sequence[Any]) -> None:
             if root.on == "workers":
-                size = attempt.streams[0].frame_size
+                size = len(attempt.streams[0].frame)
             else:
                 sample = batch[:: len(batch) // 4 + 1]
                 size = sum(map(_rough_size, sample)) * len(batch) // len(sample)
@@ -125,6 +129,8 @@ class Outlet:
     def __init__(self) -> None:
         self.batches: deque[Sequence[Any]] = deque()
         self._changed = asyncio.Event()
+        # Whether the reader is waiting for a batch.
+        self.is_asked = False
 
     def notify(self, _: object = None) -> None:
         self._changed.set()
@@ -132,6 +138,14 @@ class Outlet:
 
     async def changed(self) -> None:
         await self._changed.wait()
+
+
+@dataclass
+class _Passed:
+    """What a reader has been given of one partition, by which a second run is known to begin the same."""
+
+    cuts: array[int] = field(default_factory=lambda: array("L"))
+    checksum: int = 0
 
 
 class Streamed(Results):
@@ -146,35 +160,57 @@ class Streamed(Results):
         self._width = 1
         self._requested = self._head = 0
         self._complete: set[int] = set()
-        self._passed: dict[int, int] = {}
+        self._passed: dict[int, _Passed] = {}
+        self._unconfirmed: set[int] = set()
+        self._endless: set[int] = set()
 
     def _plan(self, index: int, job: Job) -> Plan:
         plan = super()._plan(index, job)
-        self._width = plan.width or len(self.action.runner.connections) or 1
+        if plan.endless:
+            self._endless.add(index)
+        else:
+            self._width = plan.width or len(self.action.runner.connections) or 1
         plan.width, plan.may_wait = sys.maxsize, False
         self.action.runner.soon(self.start)
         return plan
 
     def start(self) -> None:
         behind = self._head if self._ordered else len(self._complete)
-        while not self.outcome.done() and self._requested < min(behind + self._width, len(self.partitions)):
+        end = min(behind + self._width + len(self._endless), len(self.partitions))
+        while not self.outcome.done() and self._requested < end:
             self.action.runner.machine.request(self, self._requested)
             self._requested += 1
 
     def receiver(self, attempt: Attempt) -> Accept:
         partition, outlet = attempt.partition_id, self._outlet
-        repeated = self._passed.get(partition, 0)
-        if attempt.recipe.indeterminate:
+        # Records that no worker sends come from a source that cannot differ, or else from calls.
+        comparable = not attempt.recipe.indeterminate and attempt.ends_in_worker
+        if not comparable:
             self.retract(partition)
+        repeated = checksum = 0
+        if (earlier := self._passed.get(partition)) is not None:
+            repeated, attempt.cuts = len(earlier.cuts), pack_cuts({STREAMED: earlier.cuts.tolist()})
+            self._unconfirmed.add(partition)
 
         async def accept(batch: Sequence[Any]) -> None:
-            nonlocal repeated
+            nonlocal repeated, checksum
+            if comparable:
+                checksum = zlib.crc32(attempt.streams[0].frame, checksum)
             if repeated:
-                batch, repeated = batch[repeated:], max(repeated - len(batch), 0)
+                repeated -= 1
+                if not repeated and checksum != self._passed[partition].checksum:
+                    self.retract(partition)
+                elif not repeated:
+                    self._unconfirmed.discard(partition)
+                return
             while self._ordered and partition != self._head:
                 await outlet.changed()
-            if batch and not self.outcome.done():
-                self._passed[partition] = self._passed.get(partition, 0) + len(batch)
+            if not self.outcome.done():
+                passed = self._passed.get(partition) or self._passed.setdefault(partition, _Passed())
+                if comparable:
+                    passed.cuts.append(len(batch))
+                    passed.checksum = checksum
+                self.action.stalls.progress()
                 outlet.batches.append(batch)
                 outlet.notify()
             while outlet.batches:
@@ -183,6 +219,9 @@ class Streamed(Results):
         return accept
 
     def deliver(self, partition: int) -> None:
+        if partition in self._unconfirmed:
+            self.retract(partition)
+        self._endless.discard(partition)
         self._complete.add(partition)
         while self._head in self._complete:
             self._head += 1
@@ -195,7 +234,7 @@ class Streamed(Results):
         if partition in self._passed or partition < self._head:
             self.abort(
                 DataLostError(
-                    f"a fault undid partition {partition} after some of it was streamed, and its async steps "
+                    f"a fault undid partition {partition} after some of it was streamed, and its steps "
                     "may now give other records. Start the stream again, or use collect(), which recovers."
                 )
             )

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -18,7 +19,7 @@ from aiordd.core.errors import (
     as_failure,
     log,
 )
-from aiordd.core.lifetimes import outlast, stop
+from aiordd.core.lifetimes import abandon, outlast, stop
 from aiordd.core.node import Ledger, Node, Partition
 from aiordd.core.pacing import Pacer
 from aiordd.core.task import current_tally, current_task
@@ -66,7 +67,7 @@ class Runner:
         self.blobs = Blobs(executor, self.soon, self._forget_blob)
         self.connections: dict[str, Connection] = {}
         self.pacer = Pacer()
-        self.resources = Resources()
+        self.resources = Resources(partial(self.soon, self._forget_resource))
         self._loop: asyncio.AbstractEventLoop | None = None
         self._closed = False
         self._actions: dict[asyncio.Task[Any], Callable[[BaseException], None]] = {}
@@ -147,7 +148,7 @@ class Runner:
 
         def abort(reason: BaseException) -> None:
             if not reasons and started:
-                next(task for task, its in self._actions.items() if its is abort).cancel()
+                abandon(next(task for task, its in self._actions.items() if its is abort))
             reasons.append(reason)
 
         async def perform() -> T:
@@ -181,6 +182,8 @@ class Runner:
             return result
 
         def forget(task: asyncio.Task[T]) -> None:
+            if not task.cancelled():
+                task.exception()  # A stream's reader may be gone, and never ask.
             del self._actions[task]
             for group in groups:
                 group._aborts.discard(abort)
@@ -232,6 +235,10 @@ class Runner:
         self.stages.lose_store(store)
         self.advance()
 
+    def _forget_resource(self, resource_id: int) -> None:
+        self.resources.release(resource_id)
+        self._forget_blob(resource_id)
+
     def _forget_blob(self, blob_id: int) -> None:
         for connection in self.connections.values():
             connection.send([wire.FORGET, blob_id])
@@ -268,7 +275,7 @@ class Runner:
             return
         assert isinstance(run.job, Results)
         action = run.job.action
-        attempt = Attempt(self, run, action.skips)
+        attempt = Attempt(self, run, action)
         identity = (attempt.stage_id, attempt.partition_id, run.attempt, run.worker.id)
         watch = action.watch.task_started(*identity, attempt.all_metrics) if action.watch else None
         work = self._execute(run, attempt, watch)
@@ -278,7 +285,7 @@ class Runner:
     def _stop(self, run: Run) -> None:
         if (task := self._runs.get(run)) is not None:
             # Through the loop, so that it has begun and its clean-up will run.
-            asyncio.get_running_loop().call_soon(task.cancel)
+            asyncio.get_running_loop().call_soon(abandon, task)
             if action := getattr(run.job, "action", None):
                 action.stopping.add(task)
                 task.add_done_callback(action.stopping.discard)
@@ -298,9 +305,8 @@ class Runner:
             await attempt.execute(results.receiver(attempt) if isinstance(results, Results) else keep)
             if run.task.run is run:
                 accumulator.commit(attempt.all_tallies(), attempt.recipe.nodes)
-            self.machine.finished(
-                run, outputs[0] if outputs else None, quick=perf_counter() - began < _QUICK_SECONDS
-            )
+            output, quick = outputs[0] if outputs else None, perf_counter() - began < _QUICK_SECONDS
+            self.machine.finished(run, output, output and output.checksum, quick=quick)
         except BaseException as error:
             failure = error
             self._report_failure(run, attempt, error)

@@ -24,6 +24,7 @@ class Recipe(Plan):
     """A plan, with all that the task reads: by node id, and by node id and partition index."""
 
     root: Any = None
+    indeterminate: bool = False
     nodes: dict[int, Node[Any]] = field(default_factory=dict)
     reads: dict[Piece, list[Piece]] = field(default_factory=dict)
     shuffles: dict[Piece, list[tuple[Stage, range]]] = field(default_factory=dict)
@@ -40,7 +41,8 @@ class Stages:
         self.cache_bytes = cache_bytes
         self._soon = soon
         self.by_id: dict[int, Stage] = {}
-        self.caches: dict[int, Ledger] = {}
+        # Weakly, since a ledger holds the user's functions, and they may hold the RDD.
+        self.caches = weakref.WeakValueDictionary[int, Ledger]()
         # Cached partitions that may be evicted, least recently used first.
         self._evictable: dict[Task, None] = {}
         self._may_be_over = False
@@ -84,7 +86,7 @@ class Stages:
         return stage
 
     def plan(self, root: Node[Any], index: int, job: Any, filling: Node[Any] | None = None) -> Recipe:
-        recipe = Recipe(root=root)
+        recipe = Recipe(root=root, pinned=filling is not None and filling.ledger.pinned)
         hosts: list[str] = []
         needs: dict[Task, None] = {}
         max_width = 0
@@ -106,6 +108,7 @@ class Stages:
             recipe.width = max(recipe.width, node.width)
             max_width = min(max_width or node.max_width, node.max_width or max_width)
             recipe.indeterminate |= node.indeterminate
+            recipe.endless |= not node.dependencies and 0 < len(ledger.partitions or ()) <= node.width
             recipe.replayable &= node.replayable
             for link in dependencies_at(node, index):
                 if isinstance(link, ShuffleDependency):
@@ -119,6 +122,7 @@ class Stages:
                     reads += [(parent.ledger.id, parent_index) for parent, parent_index in parents]
                     pending += reversed(parents)
         if recipe.width:
+            recipe.endless &= not max_width
             recipe.width = max_width or max(recipe.width, len(self._machine.cluster.workers))
         is_plain = recipe.replayable and not (recipe.indeterminate or recipe.width)
         recipe.may_wait = is_plain and root.on == "workers"
@@ -127,7 +131,7 @@ class Stages:
 
     def _touch(self, block: Task) -> None:
         self._evictable.pop(block, None)
-        if self.caches[block.stage.id].level == "memory":
+        if (ledger := self.caches[block.stage.id]).level == "memory" and not ledger.pinned:
             self._evictable[block] = None
             self._may_be_over |= block.state is not State.DONE
 
@@ -153,7 +157,8 @@ class Stages:
         excess = sum(task.output.size for task in self._evictable if task.output) - self.cache_bytes
         in_use = False
         for task in list(self._evictable):
-            ledger = self.caches[task.stage.id]
+            if (ledger := self.caches.get(task.stage.id)) is None:
+                continue
             in_use |= ledger.holds > 0
             if excess > 0 and task.output and not ledger.holds and ledger.level == "memory":
                 excess -= task.output.size

@@ -16,7 +16,7 @@ class Broadcast(Generic[T_co]):
     def __init__(self, value: T_co) -> None:
         self.value = value
         parcel = Parcel.of(value, Origin.of_caller("broadcast"))
-        self._blob: Blob | int = Blob(parcel.data, parcel.blobs)
+        self._blob: Blob | int = Blob(parcel.data, parcel.blobs, parcel.reach)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _received, (self._blob,)

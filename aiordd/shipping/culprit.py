@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from aiordd.core.application import is_application
 from aiordd.core.node import Node
-from aiordd.shipping.functions import attributes_in, is_application, names_in
+from aiordd.shipping.functions import attributes_in, names_in
 
 
 def _members(obj: Any, path: str, caller_file: str) -> Iterator[tuple[str, Any]]:
@@ -29,7 +30,7 @@ def _members(obj: Any, path: str, caller_file: str) -> Iterator[tuple[str, Any]]
         yield from zip(reversed(positional), reversed(obj.__defaults__ or ()), strict=False)
         yield from (obj.__kwdefaults__ or {}).items()
     elif isinstance(obj, MethodType):
-        yield "self", obj.__self__
+        yield from [("self", obj.__self__), (path, obj.__func__)]
     elif isinstance(obj, functools.partial):
         yield from [(path, obj.func), *obj.keywords.items(), *((f"{path}.args", arg) for arg in obj.args)]
     elif isinstance(obj, dict | list | tuple):

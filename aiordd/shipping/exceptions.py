@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from tblib import Traceback
 
 from aiordd.core.errors import RemoteError
-from aiordd.core.refill import SCALARS
+from aiordd.core.sharing import SCALARS
 from aiordd.shipping.pickling import dumps
 
 T = TypeVar("T")

@@ -5,30 +5,22 @@ import dis
 import functools
 import importlib
 import io
-import re
 import struct
-import sysconfig
-from types import CellType, CodeType, FunctionType, ModuleType
+import sys
+import zlib
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from aiordd.core.errors import PACKAGE_FOLDER
+from aiordd.core.application import is_application, is_application_class
+from aiordd.shipping import randomness, sentinels
 from aiordd.shipping.pickling import ClassSafePickler
 
 _CACHED_FUNCTION = type(functools.cache(len))
-_INSTALLED = re.compile(r".*/(?:site|dist)-packages/[^/]+")
+# With one of these, a function may read any of a module's attributes.
+DYNAMIC_NAMES = frozenset({"getattr", "vars", "globals", "attrgetter", "__dict__"})
 
 
-@functools.cache
-def is_application(file: str | None, caller_file: str) -> bool:
-    """Whether `file` is neither Python's nor a library's. The package that wrote the step is no library."""
-    if not file or file.startswith(("<frozen", PACKAGE_FOLDER)) or file.endswith(".so"):
-        return False
-    if package := _INSTALLED.match(file):
-        callers = _INSTALLED.match(caller_file)
-        return callers is not None and callers[0] == package[0]
-    return not file.startswith(sysconfig.get_path("stdlib") + "/")
-
-
+@functools.lru_cache(maxsize=1024)
 def names_in(code: CodeType) -> set[str]:
     nested = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
     return set(code.co_names).union(*nested)
@@ -39,6 +31,18 @@ def attributes_in(code: CodeType) -> set[str]:
     """The names that `code` uses after a dot."""
     used = {op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_ATTR", "LOAD_METHOD")}
     return used.union(*(attributes_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+@functools.lru_cache(maxsize=1024)
+def imports_in(code: CodeType) -> set[str]:
+    """What the `import` statements in `code` may name, `from package import module` included."""
+    found, package = set(), ""
+    for op in dis.get_instructions(code):
+        if op.opname == "IMPORT_NAME":
+            found.add(package := op.argval)
+        elif op.opname == "IMPORT_FROM":
+            found.add(f"{package}.{op.argval}")
+    return found.union(*(imports_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
 def _module_view(name: str) -> ModuleType:
@@ -70,16 +74,38 @@ class FunctionPickler(ClassSafePickler):
 
     def __init__(self, file: io.BytesIO, caller_file: str) -> None:
         super().__init__(file)
+        # The application's classes and modules that go by name, and so without their state.
+        self.reach: set[Any] = set()
+        self.draws = False
+        self._code = 0
+        self._generators: dict[int, _Pickles] = {}
         self._caller_file = caller_file
         self._cells: dict[int, CellType] = {}
         self._views: dict[str, _Pickles] = {}
 
+    def position(self) -> int:
+        """How far along its lineage the step is."""
+        return 0
+
+    def _is_own_module(self, value: object) -> bool:
+        return type(value) is ModuleType and is_application(vars(value).get("__file__"), self._caller_file)
+
+    def _named(self, value: Any) -> Any:
+        """What travels for a value that a function names, as opposed to one inside another object."""
+        if randomness.is_generator(value):
+            self.draws = True
+            reduced = randomness.reduce(value, self._code + self.position())
+            return self._generators.setdefault(id(value), _Pickles(*reduced))
+        if sentinels.is_sentinel(value):
+            sentinels.register(value)
+        return value
+
     def _with_module_copied(self, value: Any, names: set[str], copies: dict[str, _Pickles]) -> Any:
         """Gives an application's module the attributes that a function names, as in `config.TABLE`."""
-        if type(value) is not ModuleType or not is_application(
-            vars(value).get("__file__"), self._caller_file
-        ):
-            return value
+        if not self._is_own_module(value):
+            return self._named(value)
+        if not names.isdisjoint(DYNAMIC_NAMES):
+            self.reach.add(value)
         name = value.__name__
         if name not in copies:
             # One view for all the functions, each of which adds what it needs.
@@ -93,6 +119,14 @@ class FunctionPickler(ClassSafePickler):
     def _by_value(self, function: FunctionType) -> tuple[Any, ...]:
         make, (*arguments, empty_cells), state, *rest = self._dynamic_function_reduce(function)
         names, slots, cells = attributes_in(function.__code__), state[1], function.__closure__ or ()
+        all_names = names_in(function.__code__)
+        self.draws |= not all_names.isdisjoint(randomness.DRAWING_NAMES)
+        self._code = zlib.crc32(function.__code__.co_code, self._code)
+        names = names | (all_names & DYNAMIC_NAMES)
+        self.reach.update(filter(self._is_own_module, map(sys.modules.get, imports_in(function.__code__))))
+        slots["__defaults__"] = function.__defaults__ and tuple(map(self._named, function.__defaults__))
+        if function.__kwdefaults__:
+            slots["__kwdefaults__"] = {key: self._named(it) for key, it in function.__kwdefaults__.items()}
 
         def copied(cell: CellType) -> CellType:
             with contextlib.suppress(ValueError):  # The cell is empty.
@@ -115,4 +149,23 @@ class FunctionPickler(ClassSafePickler):
             code = getattr(obj.__wrapped__, "__code__", None)
             if code is not None and is_application(code.co_filename, self._caller_file):
                 return _cached, (obj.__wrapped__, obj.cache_parameters())
-        return super().reducer_override(obj)
+        if isinstance(obj, MethodType | BuiltinMethodType) or type(obj).__name__.startswith(
+            "cython_function"
+        ):
+            if randomness.is_generator(owner := getattr(obj, "__self__", None)):
+                return getattr, (self._named(owner), obj.__name__)
+        elif type(obj) is functools.partial and any(
+            map(randomness.is_generator, [*obj.args, *obj.keywords.values()])
+        ):
+            keywords = {key: self._named(value) for key, value in obj.keywords.items()}
+            return (
+                functools.partial,
+                (obj.func,),
+                (obj.func, tuple(map(self._named, obj.args)), keywords, None),
+            )
+        self.draws |= randomness.is_generator(obj)
+        reduced = super().reducer_override(obj)
+        is_own_class = isinstance(obj, type) and is_application_class(obj, self._caller_file)
+        if (is_own_class and reduced is NotImplemented) or self._is_own_module(obj):
+            self.reach.add(obj)
+        return reduced

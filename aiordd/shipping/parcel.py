@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from aiordd.core.errors import Origin, ShippingError, log
+from aiordd.core.lineage import parents_first
 from aiordd.core.node import Node, new_id
 from aiordd.shipping.culprit import culprit
 from aiordd.shipping.functions import FunctionPickler
@@ -23,10 +24,11 @@ _LARGE_CAPTURE = 1 << 20
 class Blob:
     """Bytes that reach workers as a block, once, rather than with every task."""
 
-    def __init__(self, data: bytes, needs: list[Blob]) -> None:
+    def __init__(self, data: bytes, needs: list[Blob], reach: frozenset[Any] = frozenset()) -> None:
         self.id = new_id()
         self.data = data
         self.needs = needs
+        self.reach = reach
 
 
 @dataclass
@@ -63,12 +65,18 @@ class _ParcelPickler(FunctionPickler):
         self.root = root
         self.blobs: list[Blob] = []
 
+    def position(self) -> int:
+        return len(parents_first(self.root)) if isinstance(self.root, Node) else 0
+
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Node) and obj is not self.root:
             return _node, (obj.ledger.id,)
         if isinstance(obj, Blob):
             self.blobs += [*obj.needs, obj]
+            self.reach |= obj.reach
             return int, (obj.id,)
+        if type(obj).__name__ == "Resource":
+            self.reach.add(obj)
         if isinstance(obj, type) and obj.__module__.startswith("aiordd."):
             return NotImplemented  # Known to be importable, which cloudpickle takes long to find out.
         return super().reducer_override(obj)
@@ -80,6 +88,9 @@ class Parcel:
 
     data: bytes
     blobs: list[Blob]
+    # As in `FunctionPickler`.
+    reach: frozenset[Any] = frozenset()
+    draws: bool = False
 
     @classmethod
     def of(cls, obj: object, origin: Origin) -> Parcel:
@@ -94,7 +105,7 @@ class Parcel:
                 f'which cannot be pickled ({error}). Run the step in the service, with on="threads", '
                 'on="loop" or as an `async def`; or let each worker make its own with aiordd.resource.'
             ) from error
-        return cls(file.getvalue(), pickler.blobs)
+        return cls(file.getvalue(), pickler.blobs, frozenset(pickler.reach), pickler.draws)
 
     @functools.cached_property
     def as_blob(self) -> Blob | None:

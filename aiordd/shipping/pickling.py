@@ -12,12 +12,15 @@ from weakref import WeakKeyDictionary, WeakSet
 import cloudpickle
 
 from aiordd.core.errors import ShippingError
-from aiordd.core.refill import SCALARS
+from aiordd.core.sharing import SCALARS
+from aiordd.shipping import sentinels
 
 # Classes that cannot be imported, such as those of `__main__`, by where they were defined.
 _native: WeakSet[type] = WeakSet()
 _foreign: WeakSet[type] = WeakSet()
 _definitions: WeakKeyDictionary[type, bytes] = WeakKeyDictionary()
+# The classes of all records that have been pickled here.
+record_classes: WeakSet[type] = WeakSet()
 
 
 def _fill_class(cls: type, packed: tuple[Callable[[type, Any], None], Any, bool]) -> None:
@@ -43,6 +46,8 @@ class ClassSafePickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
 
     def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is object or id(obj) in sentinels.tokens:
+            return sentinels.reduce(obj)
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and reduced is not NotImplemented and len(reduced) == 6:
             if obj not in _foreign:
@@ -68,7 +73,10 @@ class RecordPickler(ClassSafePickler):
 
     def reducer_override(self, obj: Any) -> Any:
         if not isinstance(obj, (type, FunctionType)):
-            return NotImplemented
+            is_sentinel = type(obj) is object or id(obj) in sentinels.tokens
+            return sentinels.reduce(obj) if is_sentinel else NotImplemented
+        if isinstance(obj, type):
+            record_classes.add(obj)
         if isinstance(obj, type) and obj in _definitions:
             return _load_class, (_definitions[obj],)
         reduced = super().reducer_override(obj)

@@ -1,16 +1,18 @@
-"""A client or a model that each worker opens once and closes at shutdown."""
+"""A client or a model that each worker opens once, and closes when it is dropped or at shutdown."""
 
 from __future__ import annotations
 
+import asyncio
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
 from typing import Any, Generic, TypeVar
 
 from aiordd.core.arguments import any_function
 from aiordd.core.errors import log
-from aiordd.core.lifetimes import Once
+from aiordd.core.lifetimes import Once, outlast
 from aiordd.core.task import current_task
 from aiordd.shipping.parcel import unpacking
 
@@ -56,7 +58,9 @@ def _resources() -> Resources:
 def resource(
     factory: Callable[[], AbstractContextManager[T] | AbstractAsyncContextManager[T]],
 ) -> Resource[T]:
-    """Has each worker enter `factory()`, a plain or async context manager, once, and leave it at shutdown.
+    """Has each worker enter `factory()`, a plain or async context manager, once.
+
+    It is left at shutdown, or once you have dropped the resource and the RDDs that use it.
 
     >>> import contextlib, sqlite3
     >>> db = aiordd.resource(lambda: contextlib.closing(sqlite3.connect(":memory:")))
@@ -64,17 +68,21 @@ def resource(
     [0, 2, 4]
     """
     any_function("factory", factory)
-    # Not a counter: a worker that imports the module makes a resource of its own.
-    return Resource(factory, int.from_bytes(os.urandom(16)))
+    # Not a counter, since a worker that imports the module makes its own. Below 0, where no blob's id is.
+    return Resource(factory, -int.from_bytes(os.urandom(8)) // 2)
 
 
 class Resources:
     """The resources that one process has entered."""
 
-    def __init__(self) -> None:
+    def __init__(self, dropped: Callable[[int], None] | None = None) -> None:
+        # Only the service, which has the originals, can tell that one has been dropped.
+        self._dropped = dropped
+        self._watched: set[int] = set()
+        self._leaving: set[asyncio.Task[None]] = set()
         self.values: dict[int, Any] = {}
         self._entering: dict[int, Once[None]] = {}
-        self._stack = AsyncExitStack()
+        self._stacks: dict[int, AsyncExitStack] = {}
         self._threads = threading.RLock()
 
     async def enter(self, resource: Resource[Any]) -> None:
@@ -84,7 +92,7 @@ class Resources:
     async def _enter(self, resource: Resource[Any]) -> None:
         manager = resource.factory()
         if isinstance(manager, AbstractAsyncContextManager):
-            self.values[resource.id] = await self._stack.enter_async_context(manager)
+            self.values[resource.id] = await self._stack_of(resource).enter_async_context(manager)
         else:
             self._keep(resource, manager)
 
@@ -95,7 +103,7 @@ class Resources:
 
     def _keep(self, resource: Resource[Any], manager: object) -> None:
         if isinstance(manager, AbstractContextManager):
-            self.values[resource.id] = self._stack.enter_context(manager)
+            self.values[resource.id] = self._stack_of(resource).enter_context(manager)
         elif isinstance(manager, AbstractAsyncContextManager):
             raise RuntimeError("this resource is async and is not open here yet; use `await resource.get()`")
         else:
@@ -104,8 +112,29 @@ class Resources:
                 "wrap it in contextlib.nullcontext or contextlib.closing"
             )
 
-    async def close(self) -> None:
+    def _stack_of(self, resource: Resource[Any]) -> AsyncExitStack:
+        self.release_when_dropped(resource)
+        return self._stacks.setdefault(resource.id, AsyncExitStack())
+
+    def release_when_dropped(self, resource: Resource[Any]) -> None:
+        if self._dropped is not None and resource.id not in self._watched:
+            self._watched.add(resource.id)
+            weakref.finalize(resource, self._dropped, resource.id).atexit = False
+
+    def release(self, resource_id: int) -> None:
+        self._watched.discard(resource_id)
+        self._entering.pop(resource_id, None)
+        self._leaving.add(task := asyncio.create_task(self._leave(resource_id)))
+        task.add_done_callback(self._leaving.discard)
+
+    async def _leave(self, resource_id: int) -> None:
         try:
-            await self._stack.aclose()
+            await self._stacks.pop(resource_id, AsyncExitStack()).aclose()
         except Exception:
             log.exception("closing a resource failed")
+        self.values.pop(resource_id, None)
+
+    async def close(self) -> None:
+        await outlast(*self._leaving)
+        for resource_id in reversed(list(self._stacks)):
+            await self._leave(resource_id)

@@ -18,6 +18,7 @@ from aiordd.core.batches import Batches
 from aiordd.core.dependency import KeyOrdering
 from aiordd.core.keys import original_keys
 from aiordd.core.pairs import Pairs
+from aiordd.core.sharing import SharedRows, any_mutable, shared
 from aiordd.core.task import TaskContext
 from aiordd.fusion.loop import NOTHING
 from aiordd.shipping.pickling import dumps
@@ -62,6 +63,7 @@ class Join:
                     yield batch
 
     async def _in_memory(self, left: Pieces, right: deque[Piece], task: TaskContext) -> Batches[Any]:
+        right_is_mutable = any(any_mutable(piece.values) for piece in right)
         table, is_unique = await _table_of(right, task)
         unseen = table.copy() if self.keeps_right else {}
         absent: object = None if self.keeps_left else NOTHING
@@ -73,8 +75,9 @@ class Join:
                 exhaust(map(unseen.pop, keys, repeat(None)))
             found = list(map(table.get, keys, repeat(absent)))
             batches = [_matched(piece, found)] if is_unique else _expanded(piece.keys, piece.values, found)
+            shares = right_is_mutable or (not is_unique and any_mutable(piece.values))
             for batch in batches:
-                yield batch
+                yield SharedRows(batch) if shares else batch
         for keys, values in columns_of(unseen):
             partners = zip(values) if is_unique else values
             for batch in _expanded(original_keys(keys), [None] * len(keys), partners):
@@ -94,7 +97,7 @@ class Join:
         async def numbered(groups: Batches[Any]) -> Pieces:
             async for batch in groups:
                 pairs = chain.from_iterable(by_position(key, *sides) for key, sides in batch)
-                for some in filter(None, _in_slices(pairs, task)):
+                for some in task.in_slices(pairs):
                     yield Piece.of_rows(list(chain.from_iterable(some)), 2 * len(some) * RECORD_OVERHEAD)
                     await task.pause()
 
@@ -106,8 +109,8 @@ class Join:
                 rows = (
                     (key, (left, right)) for _, (key, left, ticket) in batch for right in shelf.get(ticket)
                 )
-                for some in _in_slices(rows, task):
-                    yield some
+                for some in task.in_slices(rows):
+                    yield shared(some)
 
 
 class _Shelf:
@@ -130,18 +133,6 @@ class _Shelf:
         if isinstance(ticket, tuple):
             return decode(self._file.read(ticket))
         return self._spilled[ticket] if isinstance(ticket, int) else ticket
-
-
-def _in_slices(rows: Iterable[Any], task: TaskContext) -> Iterator[list[Any]]:
-    """For rows that are read from disk and may be large. A time slice bounds how much a batch holds."""
-    batch, clock = [], task.clock
-    for row in rows:
-        batch.append(row)
-        if clock.due or len(batch) >= _ROWS_AT_ONCE:
-            clock.due = False
-            yield batch
-            batch = []
-    yield batch
 
 
 async def _table_of(pieces: deque[Piece], task: TaskContext) -> tuple[dict[Any, Any], bool]:

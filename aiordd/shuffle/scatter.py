@@ -1,7 +1,7 @@
 """Deals rows out to buckets, and writes each bucket as frames."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress
 from time import perf_counter
 from typing import Any
@@ -31,12 +31,14 @@ class Scatter:
         write: Callable[[int, bytes, int], None],
         task: TaskContext,
         encode: Callable[[Any], bytes] = dumps,
+        cuts: Mapping[int, Sequence[int]] | None = None,
     ) -> None:
         self.buckets: list[list[Any]] = [[] for _ in range(buckets)]
         self._width = width
         self._write = write
         self._task = task
         self._framer = Framer(encode)
+        self._repeaters = {n: Framer(encode, cuts=some) for n, some in (cuts or {}).items() if n >= 0}
         self._room = min(task.workspace.budget.size // 8, max(buckets, 16) * _BYTES_PER_BUCKET)
         self._held = 0
         # It starts low, since nothing is known yet about the size of a record.
@@ -68,7 +70,7 @@ class Scatter:
     async def flush(self) -> None:
         size = 0
         for index, bucket in compress(enumerate(self.buckets), self.buckets):
-            for frame, count in self._framer.frames(bucket, self._width):
+            for frame, count in self._repeaters.get(index, self._framer).frames(bucket, self._width):
                 self._write(index, frame, count)
                 size += len(frame)
                 if self._task.clock.due:
@@ -79,3 +81,9 @@ class Scatter:
             fitting = int(self._room / (size / self._held + RECORD_OVERHEAD))
             self._limit = min(fitting, 64 * self._held, max(len(self.buckets), 64) * _ROWS_PER_BUCKET)
         self._held = self._resident = 0
+
+    async def finish(self) -> None:
+        await self.flush()
+        for index, framer in self._repeaters.items():
+            for frame, count in framer.rest(self._width):
+                self._write(index, frame, count)

@@ -41,6 +41,9 @@ class Output(NamedTuple):
     block: Block
     size: int
     filled: bytes
+    # What tells whether a second run gave the same: a sum over all frames, and the packed `Workspace.cuts`.
+    checksum: int
+    cuts: bytes
 
 
 @contextlib.contextmanager
@@ -118,7 +121,7 @@ class BlockWriter:
     def write(self, segment: int, frame: bytes) -> None:
         self._indexes.setdefault(segment, []).append(self._frames.append(frame))
 
-    def finish(self) -> Output:
+    def finish(self, cuts: bytes = b"") -> Output:
         frames = self._frames
         slots, filled = [_EMPTY_SLOT] * self._segments, bytearray(self._segments)
         for segment, index in self._indexes.items():
@@ -133,7 +136,10 @@ class BlockWriter:
             frames.file.close()
         self._finished = True
         block = Block(self._store.id, self._name, table_offset)
-        return Output(block, frames.size, bytes(filled))
+        sums = [
+            (segment, [extent[2] for extent in index]) for segment, index in sorted(self._indexes.items())
+        ]
+        return Output(block, frames.size, bytes(filled), zlib.crc32(msgpack.packb(sums)), cuts)
 
 
 class BlockStore(ABC):

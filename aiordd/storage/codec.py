@@ -1,10 +1,13 @@
 """Cuts records into frames: pickles small enough to make or read within a time slice."""
 
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import aclosing
 from time import perf_counter
 from typing import Any
 
+from aiordd.core.batches import Batches
 from aiordd.core.pacing import SLICE
 from aiordd.shipping.pickling import dumps
 
@@ -15,11 +18,21 @@ decode = pickle.loads
 
 
 class Framer:
-    """Learns from each frame how many records the next should hold."""
+    """Learns from each frame how many records the next should hold.
+
+    That depends on timing. So a task that runs again is given the first run's `cuts`, the count of records
+    in each frame. If its records are the same, so are its frames and their checksums.
+    """
 
     def __init__(
-        self, encode: Callable[[Any], bytes] = dumps, seconds: float = 2 * SLICE, size: int = FRAME_BYTES
+        self,
+        encode: Callable[[Any], bytes] = dumps,
+        seconds: float = 2 * SLICE,
+        size: int = FRAME_BYTES,
+        cuts: Sequence[int] = (),
     ) -> None:
+        self._cuts = deque(cuts)
+        self._uncut: Sequence[Any] = ()
         self._size = size
         self._encode = encode
         self._seconds = seconds
@@ -29,6 +42,14 @@ class Framer:
     def frames(self, items: Sequence[Any], width: int = 1) -> Iterator[tuple[bytes, int]]:
         """Yields each frame with its count of records, where a record is `width` items in a row."""
         start = 0
+        if self._uncut:
+            items, self._uncut = [*self._uncut, *items], ()
+        while self._cuts:
+            if (end := start + self._cuts[0] * width) > len(items):
+                self._uncut = items[start:]
+                return
+            yield self._encode(items[start:end]), self._cuts.popleft()
+            start = end
         while start < len(items):
             piece = items[start : start + self._count * width]
             began = perf_counter()
@@ -42,3 +63,18 @@ class Framer:
             if count == 1 or len(frame) <= 8 * self._size:  # Or else it is cut again, smaller.
                 start += len(piece)
                 yield frame, count
+
+    def rest(self, width: int = 1) -> Iterator[tuple[bytes, int]]:
+        """What is left at the end, if there were fewer records than the cuts foretold."""
+        self._cuts.clear()
+        return self.frames((), width)
+
+    async def all_frames(
+        self, batches: Batches[Any], width: int = 1
+    ) -> AsyncGenerator[tuple[bytes, int], None]:
+        async with aclosing(batches):
+            async for batch in batches:
+                for frame in self.frames(batch, width):
+                    yield frame
+        for frame in self.rest(width):
+            yield frame

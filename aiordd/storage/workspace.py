@@ -4,16 +4,41 @@ import os
 import tempfile
 import weakref
 from bisect import bisect_left
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice, takewhile
 from typing import Any
 
+import msgpack
+
 from aiordd.core.lifetimes import close_quietly
 from aiordd.core.task import Metrics
-from aiordd.storage.blocks import Block, BlockStore, BlockWriter, Extent, FrameFile, Segment, writing_scratch
+from aiordd.shipping.pickling import dumps
+from aiordd.storage.blocks import (
+    Block,
+    BlockStore,
+    BlockWriter,
+    Extent,
+    FrameFile,
+    Output,
+    Segment,
+    writing_scratch,
+)
+from aiordd.storage.codec import decode
 from aiordd.storage.memory import Budget
+
+# In `Workspace.cuts`, beside the block's segments: the frames inside a packed block, and a streamed result's.
+PACKED, STREAMED = -1, -2
+
+
+def pack_cuts(cuts: Mapping[int, Sequence[int]]) -> bytes:
+    return msgpack.packb(list(cuts.items()))  # type: ignore[no-any-return]
+
+
+def unpack_cuts(data: bytes) -> dict[int, list[int]]:
+    return dict(msgpack.unpackb(data)) if data else {}
 
 
 class SpillFile(FrameFile):
@@ -26,6 +51,10 @@ class SpillFile(FrameFile):
         super().__init__(file, folder)
         self._metrics = metrics
         weakref.finalize(self, FrameFile(file, folder).close)
+
+    def put(self, records: list[Any]) -> Callable[[], list[Any]]:
+        extent = self.append(dumps(records))
+        return lambda: decode(self.read(extent))
 
     def append(self, frame: bytes) -> Extent:
         self._metrics.bytes_spilled += len(frame)
@@ -40,11 +69,17 @@ class Workspace:
     output_name: str
     # The blocks with records for this task, in map order, by shuffle or cached node and partition.
     inputs: Mapping[tuple[int, int], Sequence[Sequence[Any]]]
+    # The records in each frame, by segment: in the run that this one repeats, and in this one.
+    earlier_cuts: Mapping[int, Sequence[int]]
+    cuts: defaultdict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
     # For each source, which of the filled inputs its store will give next, and the frames.
     _reading: dict[int, tuple[int, AsyncGenerator[bytes | None, None]]] = field(default_factory=dict)
 
     def create_output(self, segments: int) -> BlockWriter:
         return self.store.create(self.output_name, segments)
+
+    def finish_output(self, block: BlockWriter) -> Output:
+        return block.finish(pack_cuts(self.cuts))
 
     def spill_file(self) -> SpillFile:
         return SpillFile(self.store.folder, self.metrics)

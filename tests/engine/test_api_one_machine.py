@@ -158,9 +158,7 @@ async def test_rdds_of_two_contexts_do_not_mix(pctx, inline_ctx):
         pctx.range(1).union(inline_ctx.range(1))
 
 
-async def test_functions_see_an_application_modules_state_and_classes_are_imported_afresh(
-    tmp_path, monkeypatch
-):
+async def test_functions_see_an_application_modules_state_and_its_classes_attributes(tmp_path, monkeypatch):
     (tmp_path / "shop_settings.py").write_text("RATES = {}\nclass Defaults:\n    currency = 'EUR'\n")
     monkeypatch.syspath_prepend(tmp_path)
     settings = importlib.import_module("shop_settings")
@@ -175,7 +173,7 @@ async def test_functions_see_an_application_modules_state_and_classes_are_import
 
     async with aiordd.Context(workers=1, progress=False) as ctx:
         for function in (through_a_global, through_a_closure):
-            assert await ctx.parallelize(["tea"]).map(function).collect() == [(2, "EUR")]
+            assert await ctx.parallelize(["tea"]).map(function).collect() == [(2, "GBP")]
 
 
 async def test_a_scripts_own_classes_come_home_as_themselves(tmp_path):

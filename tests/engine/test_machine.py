@@ -107,15 +107,25 @@ def test_only_crashes_of_a_tasks_own_making_use_up_attempts():
     assert isinstance(harness.commands(Abort)[0].error, WorkerLostError)
 
 
-@pytest.mark.parametrize(("indeterminate", "rerun"), [(False, {"r1"}), (True, {"r0", "r1"})])
-def test_a_lost_block_reruns_its_task_and_if_indeterminate_its_readers(indeterminate, rerun):
-    harness, a = Harness("h", "h"), stage("a", 2, indeterminate=indeterminate)
+@pytest.mark.parametrize(("differs", "rerun"), [(False, {"r1"}), (True, {"r0", "r1"})])
+def test_a_lost_block_reruns_its_task_and_if_it_then_differs_its_readers(differs, rerun):
+    harness, a = Harness("h", "h"), stage("a", 2)
     harness.submit(stage("r", 2, a))
     harness.finish("a0", "a1", "r0")
     harness.tell("input_lost", "r1", a.task(0))
     assert set(harness.running) == {"a0"}
-    harness.finish("a0")
+    harness.tell("finished", "a0", "a0", "other" if differs else None)
     assert set(harness.running) == rerun
+
+
+def test_a_pinned_block_is_never_replaced_by_another():
+    harness, a = Harness("h"), stage("a", 1, pinned=True)
+    harness.submit(stage("r", 1, a))
+    harness.finish("a0")
+    harness.tell("input_lost", "r0", a.task(0))
+    harness.tell("finished", "a0", "second", "other")
+    assert isinstance(harness.commands(Abort)[0].error, DataLostError)
+    assert Release("second") in harness.commands(Release)
 
 
 def test_a_lost_block_that_cannot_be_replayed_fails_the_job():
@@ -174,7 +184,7 @@ class Simulation:
         self.machine = Machine()
         self.stages, self.runs, self.stopped = [], {}, []
         self.results, self.written, self.released = {}, [], []
-        self.workers = 0
+        self.workers, self.indeterminate = 0, set()
         for _ in range(rng.randint(1, 3)):
             self.add_worker()
         for number in range(rng.randint(0, 5)):
@@ -190,12 +200,14 @@ class Simulation:
             (p, rng.random() < 0.7) for p in rng.sample(self.stages, min(len(self.stages), rng.randint(0, 2)))
         ]
         traits = {
-            "indeterminate": rng.random() < 0.3,
+            "pinned": rng.random() < 0.05,
             "width": rng.choice([0, 0, 2]),
             "replayable": rng.random() < 0.95,
         }
-        traits["may_wait"] = traits == {"indeterminate": False, "width": 0, "replayable": True}
+        traits["may_wait"] = traits == {"pinned": False, "width": 0, "replayable": True}
         hosts = rng.choice([[], ["a"]])
+        if rng.random() < 0.3:
+            self.indeterminate.add(number)
 
         def plan(index, job):
             return Plan([p.whole if wide else p.task(index % p.size) for p, wide in parents], hosts, **traits)
@@ -232,7 +244,8 @@ class Simulation:
                         version = self.merge(task.output[0] for task in inputs)
                         self.runs[run] = (
                             inputs,
-                            version | ({run.task: run.attempt} if run.plan.indeterminate else {}),
+                            version
+                            | ({run.task: run.attempt} if run.task.stage.id in self.indeterminate else {}),
                         )
                     case Stop(run):
                         self.stopped += [run] * bool(self.runs.pop(run, None))
@@ -292,7 +305,7 @@ class Simulation:
                 self.fault()
             elif self.runs:
                 _, version = self.runs.pop(run := self.rng.choice(list(self.runs)))
-                self.machine.finished(run, self.output(version), quick=True)
+                self.machine.finished(run, self.output(version), version, quick=True)
             elif step >= 30:
                 break
         assert not self.machine.jobs, "a job never ended"

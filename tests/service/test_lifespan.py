@@ -1,3 +1,5 @@
+import asyncio
+import contextlib
 import subprocess
 import sys
 import warnings
@@ -5,6 +7,8 @@ from contextlib import asynccontextmanager
 
 import pytest
 from fastapi import FastAPI, WebSocket
+from starlette.requests import ClientDisconnect
+from starlette.responses import StreamingResponse
 
 import aiordd
 from aiordd.fastapi import ContextDep, NDJSONResponse, lifespan
@@ -69,3 +73,45 @@ def test_a_missing_extra_is_named():
     failure = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     assert "ImportError" in failure
     assert "aiordd[fastapi]" in failure
+
+
+@pytest.mark.parametrize("asgi", ["2.3", "2.4"])
+async def test_a_response_of_ones_own_stops_its_job_without_the_garbage_collector(asgi, caplog):
+    app, closed, sent = FastAPI(), asyncio.Event(), asyncio.Event()
+
+    async def cursor():
+        try:
+            while True:
+                yield "row"
+        finally:
+            closed.set()
+
+    @app.get("/")
+    async def download(ctx: ContextDep):
+        async def lines():
+            async for row in ctx.from_generators([cursor]):
+                yield row
+
+        kept.append(generator := lines())  # As a reference cycle would keep it.
+        return StreamingResponse(generator)
+
+    async def receive():
+        await sent.wait()
+        return {"type": "http.disconnect"}
+
+    async def send(message):
+        if message["type"] == "http.response.body":
+            sent.set()
+            if asgi == "2.4":
+                raise OSError("the client left")
+            await asyncio.Event().wait()
+
+    kept = []
+    scope = {"type": "http", "method": "GET", "path": "/", "headers": [], "query_string": b""}
+    async with lifespan(app, workers=1):
+        with contextlib.suppress(ClientDisconnect, OSError):
+            await app({**scope, "asgi": {"spec_version": asgi}}, receive, send)
+        assert closed.is_set()
+        assert app.state.aiordd.jobs[-1].state == "cancelled"
+    await kept.pop().aclose()
+    assert not caplog.messages
