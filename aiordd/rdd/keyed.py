@@ -188,7 +188,7 @@ class Keyed(Shapes[T_co]):
         *,
         serializer: Serializer | None = None,
     ) -> RDD[tuple[K, Sequence[V]]]:
-        """Each key's values, in order: a list, or a read-only sequence on disk if they had to spill.
+        """Each key's values, in order: a list, or a sequence on disk if they had to spill.
 
         >>> await ctx.parallelize([("a", 1), ("a", 2)]).group_by_key().collect()
         [('a', [1, 2])]

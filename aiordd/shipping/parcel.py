@@ -75,9 +75,9 @@ class _ParcelPickler(FunctionPickler):
             self.blobs += [*obj.needs, obj]
             self.reach |= obj.reach
             return int, (obj.id,)
-        if type(obj).__name__ == "Resource":
-            self.reach.add(obj)
-        if isinstance(obj, type) and obj.__module__.startswith("aiordd."):
+        if (obj if isinstance(obj, type) else type(obj)).__module__.startswith("aiordd."):
+            if type(obj).__name__ == "Resource":
+                self.reach.add(obj)
             return NotImplemented  # Known to be importable, which cloudpickle takes long to find out.
         return super().reducer_override(obj)
 

@@ -76,6 +76,8 @@ class RecordPickler(ClassSafePickler):
             is_sentinel = type(obj) is object or id(obj) in sentinels.tokens
             return sentinels.reduce(obj) if is_sentinel else NotImplemented
         if isinstance(obj, type):
+            if obj.__module__.startswith("aiordd."):
+                return NotImplemented
             record_classes.add(obj)
         if isinstance(obj, type) and obj in _definitions:
             return _load_class, (_definitions[obj],)
