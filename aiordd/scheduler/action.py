@@ -173,6 +173,8 @@ class Action:
             function: Callable[[Iterator[Any]], Any] | None = None,
             partitions: Sequence[int] | None = None,
         ) -> list[Any]:
+            if calls_out(source) and any(source is parent for parent in parents_of(node)):
+                source.ledger.pinned = True  # The node will read these records again.
             source = source if function is None else per_partition(source, function)
             parts = await runner.submit(lambda action: action.gather(source, partitions))
             return parts if function is None else [value for (value,) in parts]

@@ -148,3 +148,23 @@ async def test_a_stream_resumes_only_where_the_records_so_far_come_again(ctx, tm
     else:
         with pytest.raises(aiordd.DataLostError, match="streamed"):
             await read()
+
+
+async def test_a_node_computes_from_the_records_that_it_prepared_from(pctx):
+    class Shares(aiordd.Node):
+        def __init__(self, parent):
+            self.parent, self.dependencies = parent, [aiordd.OneToOneDependency(parent)]
+
+        async def prepare(self, run_job):
+            self.total = sum(await run_job(self.parent, sum))
+
+        async def get_partitions(self):
+            return await self.parent.get_partitions()
+
+        async def compute(self, split, task):
+            async for number in self.parent.iterator(split, task):
+                yield number / self.total
+
+    assert await pctx.from_node(
+        Shares(pctx.range(50).map(lambda _: random.random()).node)
+    ).sum() == pytest.approx(1)
