@@ -14,19 +14,19 @@ from aiordd.actions.fingerprints import note_own_nodes
 from aiordd.core.arguments import any_function, byte_size, whole_number
 from aiordd.core.lifetimes import finish
 from aiordd.core.node import Node
+from aiordd.driver.driver import Driver
+from aiordd.driver.env import DriverEnv
+from aiordd.driver.groups import JobGroup
 from aiordd.executors.base import Executor, Settings
 from aiordd.executors.inline import InlineExecutor
-from aiordd.executors.local import usable_cores
 from aiordd.executors.processes import ProcessExecutor
 from aiordd.file_sources import FileSources
-from aiordd.nodes.combining import Union
-from aiordd.nodes.partitions import MapPartitions
-from aiordd.nodes.sampling import fixed_seed
-from aiordd.nodes.sources import Collection, Empty, Generators, Range
+from aiordd.nodes.calls.map_partitions import MapPartitions
+from aiordd.nodes.io.sources import Collection, Empty, Generators, Range
+from aiordd.nodes.narrow.sampling import fixed_seed
+from aiordd.nodes.narrow.union import Union
 from aiordd.rdd import RDD
 from aiordd.rdd.base import node_of
-from aiordd.scheduler.groups import JobGroup
-from aiordd.scheduler.runner import Runner
 from aiordd.shipping.accumulator import Accumulator
 from aiordd.shipping.broadcast import Broadcast
 from aiordd.watching.events import EventStream
@@ -51,6 +51,7 @@ class Context(FileSources):
     - `storage_options`: passed to fsspec for every path.
     - `seed`: fixes which partition each key goes to, from run to run. By default it is random.
     - `progress`: whether to show progress bars; by default, in a terminal or a notebook.
+    - `optimize`: False turns off every optional speed-up. The answers are the same; use it to check that.
 
     >>> async with aiordd.Context(workers=1) as small:
     ...     await small.range(4).sum()
@@ -68,6 +69,7 @@ class Context(FileSources):
         storage_options: Mapping[str, Any] | None = None,
         seed: int | None = None,
         progress: bool | None = None,
+        optimize: bool = True,
     ) -> None:
         if not isinstance(executor, Executor):
             if executor not in _EXECUTORS:
@@ -78,37 +80,36 @@ class Context(FileSources):
             memory=byte_size("memory", memory),
             scratch_dir=None if scratch_dir is None else os.fspath(scratch_dir),
             hash_seed=random.Random(fixed_seed(seed)).randrange(1, 2**32),
+            max_result_size=byte_size("max_result_size", max_result_size),
+            optimize=bool(optimize),
         )
         self._storage_options = dict(storage_options or {})
         self._monitor = Monitor(progress)
-        self.default_parallelism = workers or usable_cores()
-        largest = byte_size("max_result_size", max_result_size)
-        self._runner = Runner(
-            executor, settings, self._monitor, self.default_parallelism, largest, self._storage_options
-        )
+        self._driver = Driver(DriverEnv(executor, settings, self._monitor), self._storage_options)
+        self.default_parallelism = self._driver.env.default_parallelism
 
     async def __aenter__(self) -> Self:
-        self._runner.claim_loop()
+        self._driver.claim_loop()
         try:
-            await self._runner.start()
+            await self._driver.start()
         except BaseException:
-            await finish(self._runner.close())
+            await finish(self._driver.close())
             raise
-        self.default_parallelism = self._runner.default_parallelism
+        self.default_parallelism = self._driver.env.default_parallelism
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        await finish(self._runner.close())
+        await finish(self._driver.close())
 
     def __repr__(self) -> str:
-        return f"<Context of {self.default_parallelism} workers, {type(self._runner.executor).__name__}>"
+        return f"<Context of {self.default_parallelism} workers, {type(self._driver.env.executor).__name__}>"
 
     def _slices(self, num_slices: int | None) -> int:
         return self.default_parallelism if num_slices is None else whole_number("num_slices", num_slices)
 
     def _source(self, node: Node[T], *arguments: object) -> RDD[T]:
-        node.ledger.arguments = arguments
-        return RDD(self._runner, node)
+        node.node_state.arguments = arguments
+        return RDD(self._driver, node)
 
     def from_node(self, node: Node[T]) -> RDD[T]:
         """Wraps your own Node in an RDD.
@@ -124,7 +125,7 @@ class Context(FileSources):
         if not isinstance(node, Node):
             raise TypeError(f"from_node needs an instance of aiordd.Node, not {node!r}")
         note_own_nodes(node)
-        return RDD(self._runner, node)
+        return RDD(self._driver, node)
 
     def parallelize(self, c: Iterable[T], num_slices: int | None = None) -> RDD[T]:
         """A collection, cut into `num_slices` partitions in order. Jobs see only copies of its records.
@@ -166,7 +167,7 @@ class Context(FileSources):
         >>> await ctx.union([ctx.range(1), ctx.range(2)]).collect()
         [0, 0, 1]
         """
-        nodes = [node_of(rdd, self._runner) for rdd in rdds]
+        nodes = [node_of(rdd, self._driver) for rdd in rdds]
         return self._source(Union(nodes), *nodes)
 
     def from_generators(
@@ -201,7 +202,7 @@ class Context(FileSources):
         >>> await ctx.run_job(ctx.range(6, num_slices=3), lambda numbers: [sum(numbers)], [0, 2])
         [1, 9]
         """
-        return await rdd._act(collect, MapPartitions(node_of(rdd, self._runner), partition_func), partitions)
+        return await rdd._act(collect, MapPartitions(node_of(rdd, self._driver), partition_func), partitions)
 
     def broadcast(self, value: T) -> Broadcast[T]:
         """Pickles `value` now, and sends it to each worker once. Functions read it as `.value`.

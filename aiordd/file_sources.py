@@ -10,18 +10,18 @@ from aiordd.core.node import Node
 from aiordd.core.skipping import ErrorPolicy, OnError
 from aiordd.formats.binary import BinaryFilesInputFormat, FixedLengthInputFormat, WholeTextInputFormat
 from aiordd.formats.checkpoints import classes_of_main
-from aiordd.formats.csv_rows import CsvInputFormat
+from aiordd.formats.commit.recovery import recover
+from aiordd.formats.csv.reader import CsvInputFormat
+from aiordd.formats.hadoop.sequence_reader import SequenceInputFormat
 from aiordd.formats.input import MAX_RECORD_SIZE, InputFormat
 from aiordd.formats.json_lines import JsonLinesInputFormat
 from aiordd.formats.msgpack_records import MsgpackInputFormat
-from aiordd.formats.parquet_reader import ParquetInputFormat
+from aiordd.formats.parquet.reader import ParquetInputFormat
 from aiordd.formats.pickles import PickleInputFormat
-from aiordd.formats.recovery import recover
-from aiordd.formats.sequence_reader import SequenceInputFormat
 from aiordd.formats.text import TextInputFormat
-from aiordd.nodes.checkpointed import CheckpointNode, InputFiles
+from aiordd.fs.addresses import Address, PathLike, StorageOptions
+from aiordd.nodes.io.checkpointed import CheckpointNode, InputFiles
 from aiordd.rdd import RDD
-from aiordd.storage.addresses import Address, PathLike, StorageOptions
 
 T = TypeVar("T")
 
@@ -46,8 +46,8 @@ class _TextOptions(FileOptions, total=False):
 
 def _reading(rdd: RDD[T], *settings: object) -> RDD[T]:
     """Adds the settings that shape a built-in reader's records to what a checkpoint knows the RDD by."""
-    ledger = rdd.node.ledger
-    ledger.arguments = (*(ledger.arguments or ()), *settings)
+    node_state = rdd.node.node_state
+    node_state.arguments = (*(node_state.arguments or ()), *settings)
     return rdd
 
 

@@ -5,7 +5,6 @@ from aiordd.actions.streaming import RecordStream
 from aiordd.context import Context
 from aiordd.core.dependency import (
     Aggregator,
-    Dependency,
     KeyOrdering,
     NarrowDependency,
     OneToOneDependency,
@@ -24,9 +23,11 @@ from aiordd.core.errors import (
     TooManyErrorsError,
     WorkerLostError,
 )
-from aiordd.core.node import Node, Partition, RunJob
+from aiordd.core.node import Dependency, Node, RunJob
+from aiordd.core.node_state import Partition
 from aiordd.core.partitioner import HashPartitioner, Partitioner, RangePartitioner
 from aiordd.core.task import InputFile, Metrics, TaskContext
+from aiordd.driver.groups import JobGroup
 from aiordd.executors.ray.executor import RayExecutor
 from aiordd.formats import (
     File,
@@ -39,10 +40,9 @@ from aiordd.formats import (
     TextInputFormat,
     UnfinishedOutputError,
 )
-from aiordd.nodes.limit import Limit
-from aiordd.nodes.piped import PipeError
+from aiordd.nodes.calls.limit import Limit
+from aiordd.nodes.narrow.piped import PipeError
 from aiordd.rdd import RDD
-from aiordd.scheduler.groups import JobGroup
 from aiordd.shipping.accumulator import Accumulator
 from aiordd.shipping.broadcast import Broadcast
 from aiordd.shipping.resource import Resource, resource

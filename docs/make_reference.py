@@ -28,7 +28,18 @@ SECTIONS["Nodes"] = sorted(set(PUBLIC).difference(*SECTIONS.values()))
 # Users get these from the engine, and never call the class.
 MADE_BY_ENGINE = {"RDD", "RecordStream", "JobGroup", "TaskContext", "EventStream", *SECTIONS["Shared state"]}
 # Members that only the engine uses.
-INTERNAL = {"locate", "open", "own", "complete", "segments", "ledger", "in_worker", "workspace"}
+INTERNAL = {
+    "locate",
+    "open",
+    "own",
+    "complete",
+    "segments",
+    "node_state",
+    "fused",
+    "optimize",
+    "stalls",
+    "attach_call_site",
+}
 INTERNAL |= {"skip", "system", "content", "squares", "frames", "opening", "map_side_aggregator"}
 # These have no docstring to read.
 ALIASES = {"ContextDep": "Annotate a handler's parameter with it to get the app's Context."}

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from aiordd.actions import fingerprints
 from aiordd.actions.digests import Digest
@@ -17,17 +17,15 @@ from aiordd.core.errors import log
 from aiordd.core.lifetimes import finish
 from aiordd.core.node import Node
 from aiordd.core.partitioner import HashPartitioner
+from aiordd.driver.driver import Driver
 from aiordd.formats.checkpoints import VERSION, CheckpointOutputFormat, read_manifest
-from aiordd.formats.committer import MANIFEST, Committer, part_name, unique_name
-from aiordd.formats.recovery import recover
-from aiordd.nodes.checkpointed import CheckpointNode
-from aiordd.nodes.saving import FINISHED, SaveNode
-from aiordd.storage.addresses import Address
-from aiordd.storage.filesystems import Location, join
-from aiordd.storage.listing import TEMPORARY
-
-if TYPE_CHECKING:
-    from aiordd.scheduler.runner import Runner
+from aiordd.formats.commit.committer import MANIFEST, Committer, part_name, unique_name
+from aiordd.formats.commit.recovery import recover
+from aiordd.fs.addresses import Address
+from aiordd.fs.filesystems import Location, join
+from aiordd.fs.listing import TEMPORARY
+from aiordd.nodes.io.checkpointed import CheckpointNode
+from aiordd.nodes.io.saving import FINISHED, SaveNode
 
 T = TypeVar("T")
 
@@ -35,7 +33,7 @@ T = TypeVar("T")
 _OUTDATED = "outdated"
 
 
-async def checkpoint(runner: Runner, node: Node[T], address: Address, resume: bool) -> Node[T]:
+async def checkpoint(driver: Driver, node: Node[T], address: Address, resume: bool) -> Node[T]:
     work = await fingerprints.of_work(node)
     location = await address.locate()
     await finish(recover(location, only_if_dead=True))
@@ -47,13 +45,13 @@ async def checkpoint(runner: Runner, node: Node[T], address: Address, resume: bo
                 f"{address} holds a checkpoint {other}. Remove it or choose another path; "
                 "or read it as it is with ctx.checkpoint_file(path)."
             )
-        same_placement = manifest["hashing"] is not None and manifest["hashing"] == _hashing(runner, node)
+        same_placement = manifest["hashing"] is not None and manifest["hashing"] == _hashing(driver, node)
     else:
-        manifest = await _write(runner, node, work, address, location, resume)
+        manifest = await _write(driver, node, work, address, location, resume)
         same_placement = True
     saved: CheckpointNode[T] = CheckpointNode(address, work.classes)
-    saved.ledger.partitions = await saved.partitions_in(location, manifest)
-    saved.ledger.arguments = str(address), work.hex
+    saved.node_state.partitions = await saved.partitions_in(location, manifest)
+    saved.node_state.arguments = str(address), work.hex
     saved.partitioner = node.partitioner if same_placement else None
     return saved
 
@@ -68,22 +66,22 @@ async def _difference(work: Digest, manifest: Any) -> str | None:
     for source, written in zip(work.sources, manifest["files"], strict=True):
         # A checkpoint may outlive its input.
         if (files := await source.files_now()) and await fingerprints.of_files(files) != written:
-            return f"of other input files than {source.ledger.origin} has now"
+            return f"of other input files than {source.node_state.origin} has now"
     return None
 
 
 async def _write(
-    runner: Runner, node: Node[Any], work: Digest, address: Address, location: Location, resume: bool
+    driver: Driver, node: Node[Any], work: Digest, address: Address, location: Location, resume: bool
 ) -> Any:
     import json
 
-    outdated = fingerprints.outdated_parcels(node, work.classes)
-    placed = await fingerprints.of_partitions(runner, node, work.hex, outdated)
-    count = len(await runner.partitions(node))
+    outdated = fingerprints.outdated_nodes(node, work.classes)
+    placed = await fingerprints.of_partitions(driver, node, work.hex, outdated)
+    count = len(await driver.partitions(node))
     manifest: dict[str, Any] = {
         "version": VERSION,
         "partitions": count,
-        "hashing": _hashing(runner, node),
+        "hashing": _hashing(driver, node),
         "work": _OUTDATED if outdated else work.hex,
         "files": [await fingerprints.of_files(await source.files_read()) for source in work.sources],
         "run": unique_name(),
@@ -100,7 +98,7 @@ async def _write(
         staged = {name.partition(".")[0]: name for name in names if name.endswith(FINISHED)}
         if missing := [index for index in range(count) if part_name(index) not in staged]:
             saving = SaveNode(node, address, committer.staging, CheckpointOutputFormat(), marks_finished=True)
-            staged.update(file for files in await runner.run(saving, missing) for file in files)
+            staged.update(file for files in await driver.run(saving, missing) for file in files)
         entries = {entry.base: entry for entry in await system.children(staging)}
         with suppress(KeyError, FileNotFoundError):  # Another run has finished first, as the commit will say.
             parts = await system.describe([entries[staged[part_name(index)]] for index in range(count)])
@@ -125,9 +123,9 @@ async def _job_to_resume(location: Location, work: str | None) -> str | None:
     return max(same, default=None)
 
 
-def _hashing(runner: Runner, node: Node[Any]) -> str | None:
+def _hashing(driver: Driver, node: Node[Any]) -> str | None:
     """Names the placement of keys, for the one partitioner that can be compared between processes."""
     partitioner = node.partitioner
     if type(partitioner) is HashPartitioner and partitioner.function is None:
-        return f"{partitioner.num_partitions}:{runner.hash_identity}"
+        return f"{partitioner.num_partitions}:{driver.hash_identity}"
     return None

@@ -1,4 +1,4 @@
-"""Actions that bring records, or what they reduce to, into the service."""
+"""Actions that bring records, or what they reduce to, into the driver."""
 
 import copy
 import heapq
@@ -9,23 +9,24 @@ from operator import itemgetter
 from typing import Any
 
 from aiordd.actions.partials import Best, Folded, Head
-from aiordd.core.batches import Batches
+from aiordd.core.batches.pairs import as_pair
+from aiordd.core.batches.sharing import shared
+from aiordd.core.batches.streams import Batches
+from aiordd.core.builtin_node import traits
 from aiordd.core.errors import DataLostError, ResultTooLargeError, WorkerLostError, other_records
 from aiordd.core.keys import dict_keys, original_keys
-from aiordd.core.lineage import narrow_parents_of, parents_first
-from aiordd.core.node import Node, Partition
-from aiordd.core.pairs import as_pair
+from aiordd.core.node import Node
+from aiordd.core.node_state import Partition
 from aiordd.core.partitioner import Partitioner, ordering_keys
-from aiordd.core.sharing import shared
 from aiordd.core.task import TaskContext
-from aiordd.nodes.cached import calls_out
-from aiordd.nodes.combining import Coalesce
-from aiordd.nodes.reshaping import Count
-from aiordd.nodes.sampling import generator
-from aiordd.nodes.sources import Range
-from aiordd.nodes.steps import Step
+from aiordd.driver.action import Action, per_partition
+from aiordd.nodes.io.sources import Range
+from aiordd.nodes.narrow.reshaping import Count
+from aiordd.nodes.narrow.sampling import generator
+from aiordd.nodes.narrow.steps import Step
+from aiordd.nodes.narrow.union import Coalesce
 from aiordd.nodes.unary import Unary
-from aiordd.scheduler.action import Action, per_partition
+from aiordd.planner.rules.keep_unrepeatable import may_differ
 
 Merge = Callable[[Any, Any], Any]
 
@@ -40,24 +41,18 @@ async def count(action: Action, node: Node[Any]) -> int:
     return sum(await collect(action, Count(node)))
 
 
-def read_again(action: Action, node: Node[Any]) -> None:
-    """Announces that the action reads `node` in two passes."""
-    if calls_out(node):
-        action.hold(node.ledger)
-
-
 async def take(action: Action, node: Node[Any], wanted: int) -> list[Any]:
     taken: list[Any] = []
-    action.may_stop_early = True
+    action.expect(may_stop_early=True)
     total, scanned = len(await action.partitions(node)), 0
     # Partitions that turn out not to be needed would have made their calls for nothing.
-    one_by_one = any(step.indeterminate for step in parents_first(node, narrow_parents_of))
+    one_by_one = may_differ(node, action.scope.facts)
     while len(taken) < wanted and scanned < total:
         likely = math.ceil((wanted - len(taken)) * scanned / len(taken)) if taken else 3 * scanned
         more = 1 if one_by_one else max(1, min(likely, 3 * scanned))
         partitions = range(scanned, min(scanned + more, total))
         missing = wanted - len(taken)
-        rollbacks = action.runner.machine.rollbacks
+        rollbacks = action.env.state.rollbacks
         try:
             taken += await action.flatten(await action.batches(Head(node, missing), partitions, missing))
         except Exception as error:
@@ -65,7 +60,7 @@ async def take(action: Action, node: Node[Any], wanted: int) -> list[Any]:
                 raise
             one_by_one = True  # The partition that failed may not be needed.
             continue
-        if scanned and action.runner.machine.rollbacks != rollbacks:  # Earlier rounds may be void.
+        if scanned and action.env.state.rollbacks != rollbacks:  # Earlier rounds may be void.
             taken, scanned = [], 0
         else:
             scanned += more
@@ -77,7 +72,7 @@ async def merge_all(action: Action, merge: Merge, values: Iterable[Any]) -> Any:
     total = next(rest)
     for value in rest:
         total = merge(total, value)
-        await action.runner.pacer.pause()
+        await action.env.pacer.pause()
     return total
 
 
@@ -87,14 +82,14 @@ async def _partials(action: Action, folded: Node[Any], merge: Merge, depth: int)
     fan_in = max(2, math.ceil(remaining ** (1 / depth)))
     while remaining > fan_in:
         remaining = math.ceil(remaining / fan_in)
-        action.hold(folded.ledger)
+        action.scope.hold(folded.node_state)
         folded = Folded(Coalesce(folded, remaining), merge)
     return await collect(action, folded)
 
 
 async def reduce(action: Action, node: Node[Any], merge: Merge, depth: int) -> Any:
     if not (partials := await _partials(action, Folded(node, merge), merge, depth)):
-        raise ValueError(f"{action.origin.name}() needs at least one record, and this RDD is empty")
+        raise ValueError(f"{action.scope.origin.name}() needs at least one record, and this RDD is empty")
     return await merge_all(action, merge, partials)
 
 
@@ -117,14 +112,14 @@ async def as_dict(action: Action, node: Node[Any], merge: Merge | None) -> dict[
             has_nan |= keys is not originals
             for key, (_, value) in zip(keys, pairs, strict=True):
                 table[key] = merge(table[key], value) if merge and key in table else value
-            await action.runner.pacer.pause()
+            await action.env.pacer.pause()
     return dict(zip(original_keys(table), table.values(), strict=True)) if has_nan else table
 
 
 async def ranked(
     action: Action, node: Node[Any], wanted: int, key: Callable[[Any], Any] | None, largest: bool
 ) -> list[Any]:
-    # Records travel with their keys, so that the service need not call the user's function.
+    # Records travel with their keys, so that the driver need not call the user's function.
     source, order = (node, None) if key is None else (Step(node, "key_by", key), itemgetter(0))
     parts = await action.gather(Best(source, wanted, order, largest)) if wanted else []
     merged = islice(heapq.merge(*parts, key=order, reverse=largest), wanted)
@@ -132,7 +127,7 @@ async def ranked(
     with ordering_keys():
         while some := list(islice(merged, _MERGED_AT_ONCE)):
             result += some if key is None else map(itemgetter(1), some)
-            await action.runner.pacer.pause()
+            await action.env.pacer.pause()
     return result
 
 
@@ -156,7 +151,7 @@ class _Picks(Unary[Any]):
 
 
 async def take_sample(action: Action, node: Node[Any], replace: bool, wanted: int, seed: int) -> list[Any]:
-    read_again(action, node)
+    action.expect(read_again=[node.node_state.id])
     sizes = await collect(action, Count(node)) if wanted else []
     if not (total := sum(sizes)):
         return []
@@ -178,8 +173,8 @@ async def take_sample(action: Action, node: Node[Any], replace: bool, wanted: in
 
 async def lookup(action: Action, node: Node[Any], key: Any) -> list[Any]:
     partitions = None
-    if (partitioner := node.partitioner) is not None and node.surely_placed:
-        await action.partitions(node, for_running=True)
+    if (partitioner := node.partitioner) is not None and traits(node).surely_placed:
+        await action.plan(node, 0)
         # Only a worker has the seed that keys are hashed under.
         partitions = await collect(action, per_partition(Range(range(0), 1), _placing(partitioner, key)))
     form = dict_keys([key])[0] if isinstance(key, Hashable) else key

@@ -26,21 +26,21 @@ import cloudpickle
 
 from aiordd.actions.statistics import Stats
 from aiordd.core.application import is_application
-from aiordd.core.dependency import Aggregator, Dependency, KeyOrdering, ShuffleDependency
-from aiordd.core.errors import Origin, ShippingError
+from aiordd.core.dependency import Aggregator, KeyOrdering, ShuffleDependency
+from aiordd.core.errors import CallSite, ShippingError
 from aiordd.core.lineage import parents_of
-from aiordd.core.node import Node
+from aiordd.core.node import Dependency, Node
 from aiordd.core.pacing import Pacer
 from aiordd.core.partitioner import HashPartitioner, RangePartitioner
 from aiordd.formats.input import FileSplit
 from aiordd.formats.text import TextInputFormat
-from aiordd.nodes.checkpointed import CheckpointNode, InputFiles
-from aiordd.nodes.file_partitions import FilePartition
+from aiordd.fs.filesystems import File
+from aiordd.nodes.io.checkpointed import CheckpointNode, InputFiles
+from aiordd.nodes.io.file_partitions import FilePartition
 from aiordd.shipping.broadcast import Broadcast
 from aiordd.shipping.functions import names_in
-from aiordd.shipping.parcel import Parcel
 from aiordd.shipping.resource import Resource
-from aiordd.storage.filesystems import File
+from aiordd.shipping.serialized_node import SerializedNode
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 # Their state says what is running, not what will be computed.
@@ -78,7 +78,7 @@ class Digest:
         # Holds the objects too, so that their ids are not used again.
         self._seen: dict[int, tuple[int, object]] = {id(n): (i, n) for i, n in enumerate(known)}
         self._pacer = Pacer()
-        self._origin = Origin("checkpoint", "", 0)
+        self._origin = CallSite("checkpoint", "", 0)
         # The names in the application's code, and its modules with the names already taken from each.
         self._names: set[str] = set()
         self._modules: dict[ModuleType, set[str]] = {}
@@ -139,8 +139,8 @@ class Digest:
             self.sources.append(node)
         if isinstance(node, CheckpointNode):
             self.classes += node.classes
-        outer, self._origin = self._origin, node.ledger.origin
-        arguments = node.ledger.arguments
+        outer, self._origin = self._origin, node.node_state.origin
+        arguments = node.node_state.arguments
         yield self._origin.name if is_engines(type(node)) else None
         yield from parents_of(node) if arguments is None else arguments
         # The outermost stays, for the modules' settings that come last.
@@ -206,7 +206,7 @@ class Digest:
         if type(value).__module__.partition(".")[0] in _LIVE or any(value is each for each in shared):
             return False
         try:
-            Parcel.of(value, self._origin)
+            SerializedNode.of(value, self._origin)
         except ShippingError:
             return False
         return True
@@ -214,7 +214,7 @@ class Digest:
 
 def _past_helpers(value: object) -> object:
     """A node that the engine added by itself stands for its parent."""
-    while isinstance(value, Node) and value.ledger.arguments is None and is_engines(type(value)):
+    while isinstance(value, Node) and value.node_state.arguments is None and is_engines(type(value)):
         if len(parents := parents_of(value)) != 1:
             break
         value = parents[0]

@@ -7,19 +7,18 @@ import dis
 import inspect
 from collections.abc import Sequence
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aiordd.actions.digests import Digest, is_engines
-from aiordd.core.dependency import ShuffleDependency
+from aiordd.core.dependency import NarrowDependency, ShuffleDependency
 from aiordd.core.lineage import dependencies_of, parents_first, parents_of
 from aiordd.core.node import Node
-from aiordd.nodes.cached import may_differ
-from aiordd.nodes.sampling import Band, Resample, SampleByKey
-from aiordd.shipping.parcel import Parcel
-from aiordd.storage.filesystems import File
-
-if TYPE_CHECKING:
-    from aiordd.scheduler.runner import Runner
+from aiordd.driver.driver import Driver
+from aiordd.fs.filesystems import File
+from aiordd.nodes.narrow.reshaping import Numbered
+from aiordd.nodes.narrow.sampling import Band, Resample, SampleByKey
+from aiordd.planner.rules.keep_unrepeatable import step_may_differ
+from aiordd.shipping.serialized_node import SerializedNode
 
 # What a node's `prepare` may fill in place.
 _FILLED = (list, dict, set)
@@ -34,15 +33,15 @@ def note_own_nodes(root: Node[Any]) -> None:
 def _note(node: Node[Any]) -> None:
     if is_engines(type(node)):
         return
-    ledger = node.ledger
-    if ledger.arguments is None or (ledger.partitions is None and ledger.prepared is None):
-        ledger.arguments = type(node), _attributes(node), *dependencies_of(node)
+    node_state = node.node_state
+    if node_state.arguments is None or (node_state.partitions is None and node_state.prepared is None):
+        node_state.arguments = type(node), _attributes(node), *dependencies_of(node)
     else:  # It has been used. An attribute that none of its methods sets was set by the user.
         methods = [m for kind in type(node).__mro__ for n, m in vars(kind).items() if n != "__init__"]
         own = {name for m in methods if type(m) is FunctionType for name in _set_by(inspect.unwrap(m))}
         for name, value in _attributes(node).items():
-            if name in ledger.arguments[1] and name not in own and not isinstance(value, _FILLED):
-                ledger.arguments[1][name] = value
+            if name in node_state.arguments[1] and name not in own and not isinstance(value, _FILLED):
+                node_state.arguments[1][name] = value
 
 
 def _set_by(method: FunctionType) -> list[str]:
@@ -50,7 +49,7 @@ def _set_by(method: FunctionType) -> list[str]:
 
 
 def _attributes(node: Node[Any]) -> dict[str, object]:
-    skipped = {"ledger", "dependencies"}
+    skipped = {"node_state", "dependencies"}
     # A parent read back from a checkpoint may have lost its partitioner.
     if any(node.partitioner is parent.partitioner for parent in parents_of(node)):
         skipped.add("partitioner")
@@ -77,11 +76,11 @@ async def of_files(files: Sequence[File]) -> str:
     return digest.hex
 
 
-def outdated_parcels(root: Node[Any], classes: Sequence[type]) -> list[bytes]:
+def outdated_nodes(root: Node[Any], classes: Sequence[type]) -> list[bytes]:
     """Workers get the values that a step had at its first action. These steps' have since changed."""
 
     def differs(node: Node[Any], data: bytes) -> bool:
-        return data != Parcel.of(node, node.ledger.origin).data
+        return data != SerializedNode.of(node, node.node_state.origin).data
 
     def differs_without_caches(node: Node[Any], data: bytes) -> bool:
         for kind in classes:
@@ -89,34 +88,38 @@ def outdated_parcels(root: Node[Any], classes: Sequence[type]) -> list[bytes]:
                 delattr(kind, "__slotnames__")
         return differs(node, data)
 
-    packed = [(node, parcel.data) for node in parents_first(root) if (parcel := node.ledger.parcel)]
+    packed = [
+        (node, serialized.data) for node in parents_first(root) if (serialized := node.node_state.serialized)
+    ]
     suspects = [(node, data) for node, data in packed if differs(node, data)]
     return [data for node, data in suspects if differs_without_caches(node, data)]
 
 
-async def of_partitions(runner: Runner, root: Node[Any], work: str, outdated: list[bytes]) -> str | None:
+async def of_partitions(driver: Driver, root: Node[Any], work: str, outdated: list[bytes]) -> str | None:
     """All that is known to decide each partition's records. None if another run may divide them otherwise."""
     nodes = parents_first(root)
     # Only then is every node in the state that it will run in.
-    await runner.submit(lambda action: action.partitions(root, for_running=True), is_job=False)
+    await driver.submit(lambda action: action.plan(root), is_job=False)
     digest = Digest(nodes)
     await digest.add(work, *outdated)
     uncertain: set[int] = set()
     for node in nodes:
-        if may_differ(node):
-            uncertain.add(node.ledger.id)
+        if step_may_differ(node, driver.env.facts()):
+            uncertain.add(node.node_state.id)
         for link in dependencies_of(node):
-            shuffles = isinstance(link, ShuffleDependency)
-            if link.parent.ledger.id in uncertain:
+            if link.parent.node_state.id in uncertain:
                 # Each of these lets one partition's records bear on several.
-                if shuffles or getattr(link, "overlaps", False) or type(node).prepare is not Node.prepare:
+                prepares = type(node).prepare is not Node.prepare or isinstance(node, Numbered)
+                if not isinstance(link, NarrowDependency) or link.overlaps or prepares:
                     return None
-                uncertain.add(node.ledger.id)
+                uncertain.add(node.node_state.id)
             if isinstance(link, ShuffleDependency):
-                await digest.add(runner.hash_identity, link.partitioner, link.segmenter)
+                await digest.add(
+                    driver.hash_identity, link.partitioner, node.node_state.shuffles[link.id].segmenter
+                )
         if isinstance(node, Band | Resample | SampleByKey):
             await digest.add(node.seed)
         elif not is_engines(type(node)):
             await digest.add(_attributes(node))
-        await digest.add(*node.ledger.partitions or ())
+        await digest.add(*node.node_state.partitions or ())
     return digest.hex

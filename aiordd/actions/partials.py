@@ -1,4 +1,4 @@
-"""Nodes that boil each partition down to a little, for an action to finish in the service."""
+"""Nodes that boil each partition down to a little, for an action to finish in the driver."""
 
 import copy
 import heapq
@@ -6,26 +6,29 @@ from collections.abc import Callable
 from contextlib import aclosing
 from typing import Any
 
-from aiordd.core.batches import Batches
+from aiordd.compiler.fused_loop import NOTHING, Sink
+from aiordd.core.batches.streams import Batches
 from aiordd.core.dependency import Aggregator
 from aiordd.core.keys import dict_keys
-from aiordd.core.node import Node, Partition
+from aiordd.core.node import Node
+from aiordd.core.node_state import Partition
 from aiordd.core.partitioner import ordering_keys, refuse_nan
-from aiordd.core.task import TaskContext
-from aiordd.fusion.loop import NOTHING, Sink
-from aiordd.nodes.map_side import combined_pieces
-from aiordd.nodes.steps import feed
+from aiordd.core.task import TaskContext, current_updates
+from aiordd.nodes.narrow.steps import feed
 from aiordd.nodes.unary import Unary, beside
+from aiordd.nodes.wide.map_side import combined_pairs
 
 
 class Head(Unary[Any]):
-    reads_all = False
+    fuses = True
 
     def __init__(self, parent: Node[Any], count: int) -> None:
         super().__init__(parent, on=beside(parent))
         self.count = count
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Any]:
+        if (updates := current_updates.get()) is not None:
+            updates.stops_early = True
         sink = Sink("take", [], limit=self.count)
         async with aclosing(feed(self.parent, split, task, sink)) as slices:
             async for _ in slices:
@@ -35,6 +38,8 @@ class Head(Unary[Any]):
 
 class Folded(Unary[Any]):
     """One value for each partition; or with no `zero`, for each that has records."""
+
+    fuses = True
 
     def __init__(self, parent: Node[Any], function: Callable[[Any, Any], Any], *zero: Any) -> None:
         super().__init__(parent)
@@ -78,12 +83,14 @@ class Best(Unary[Any]):
 class Combined(Unary[tuple[Any, Any]]):
     """Pairs combined within each partition."""
 
+    fuses = True
+
     def __init__(self, parent: Node[Any], aggregator: Aggregator) -> None:
         super().__init__(parent)
         self.aggregator = aggregator
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[tuple[Any, Any]]:
-        async with aclosing(combined_pieces(self.parent, self.aggregator, split, task)) as pieces:
-            async for piece in pieces:
-                dict_keys(piece.keys)
-                yield list(zip(piece.keys, piece.values, strict=True))
+        async with aclosing(combined_pairs(self.parent, self.aggregator, split, task)) as incoming:
+            async for pairs in incoming:
+                dict_keys(pairs.keys)
+                yield pairs

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aiordd.core.lifetimes import finish
 from aiordd.core.node import Node
-from aiordd.formats.committer import Committer, unique_name
+from aiordd.driver.driver import Driver
+from aiordd.formats.commit.committer import Committer, unique_name
+from aiordd.formats.commit.recovery import recover
 from aiordd.formats.output import OutputFormat
-from aiordd.formats.recovery import recover
-from aiordd.nodes.saving import SaveNode
-from aiordd.storage.addresses import Address
-from aiordd.storage.compression import codec_named, codec_of
-
-if TYPE_CHECKING:
-    from aiordd.scheduler.runner import Runner
+from aiordd.fs.addresses import Address
+from aiordd.fs.compression import codec_named, codec_of
+from aiordd.nodes.io.saving import SaveNode
 
 
 async def save(
-    runner: Runner,
+    driver: Driver,
     node: Node[Any],
     address: Address,
     output_format: OutputFormat[Any],
@@ -35,10 +33,10 @@ async def save(
     if output_format.compressible:
         codec = codec_of(str(address)) if compression is None else codec_named(compression)
     # Inputs are listed before the staging folder appears, since it may be among them.
-    await runner.partitions(node)
+    await driver.partitions(node)
     location = await address.locate()
     await finish(recover(location, only_if_dead=True))
     committer = Committer(location, unique_name(), overwrite)
     async with committer.staged():
-        written = await runner.run(SaveNode(node, address, committer.staging, output_format, codec))
+        written = await driver.run(SaveNode(node, address, committer.staging, output_format, codec))
         await finish(committer.commit(dict(file for files in written for file in files)))

@@ -9,14 +9,15 @@ from itertools import pairwise, repeat
 from operator import eq, mul, sub
 from typing import Any
 
-from aiordd.actions.collecting import collect, merge_all, read_again
-from aiordd.core.batches import BATCH_RECORDS, Batches
+from aiordd.actions.collecting import collect, merge_all
+from aiordd.core.batches.streams import BATCH_RECORDS, Batches
 from aiordd.core.errors import other_records
 from aiordd.core.keys import has_nan, is_nan, telling_hashes
-from aiordd.core.node import Node, Partition
+from aiordd.core.node import Node
+from aiordd.core.node_state import Partition
 from aiordd.core.task import TaskContext
+from aiordd.driver.action import Action
 from aiordd.nodes.unary import Unary
-from aiordd.scheduler.action import Action
 
 
 class _Summarised(Unary[Any]):
@@ -151,7 +152,7 @@ async def histogram(
 ) -> tuple[list[Any], list[int]]:
     expected = None
     if isinstance(buckets, int):
-        read_again(action, node)
+        action.expect(read_again=[node.node_state.id])
         expected, *extremes = await _summary(action, node, _span, _merge_spans)
         if not expected:
             raise ValueError("even buckets need at least one number, and this RDD has none")
@@ -160,7 +161,7 @@ async def histogram(
         edges = list(buckets)
     low, high, inner = edges[0], edges[-1], edges[1:-1]
 
-    def tally(records: list[Any]) -> Counter[int]:
+    def count(records: list[Any]) -> Counter[int]:
         within = [record for record in _comparable(records) if low <= record <= high]
         return Counter(map(bisect_right, repeat(inner), within))
 
@@ -168,7 +169,7 @@ async def histogram(
         total.update(more)
         return total
 
-    counts = await _summary(action, node, tally, merge)
+    counts = await _summary(action, node, count, merge)
     if expected not in (None, counts.total()):
         raise other_records("histogram")
     return edges, [counts[bucket] for bucket in range(len(edges) - 1)]

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import Any, Generic, Self, TypeVar
 
-from aiordd.core.errors import JobCancelledError, Origin
+from aiordd.core.errors import CallSite, JobCancelledError
 from aiordd.core.lifetimes import abandon, stop
 from aiordd.core.node import Node
 from aiordd.core.pacing import SLICE
-from aiordd.scheduler.groups import active_groups
-from aiordd.scheduler.results import Outlet
-from aiordd.scheduler.runner import Runner
+from aiordd.driver.active_jobs import Outlet
+from aiordd.driver.driver import Driver
+from aiordd.driver.groups import active_groups
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -23,8 +23,8 @@ class RecordStream(Generic[T_co]):
     It is not a generator and holds no cancel scope, so a generator of yours may `yield` inside it.
     """
 
-    def __init__(self, runner: Runner, node: Node[T_co], ordered: bool, origin: Origin) -> None:
-        self._runner, self._node, self._ordered, self._origin = runner, node, ordered, origin
+    def __init__(self, driver: Driver, node: Node[T_co], ordered: bool, origin: CallSite) -> None:
+        self._driver, self._node, self._ordered, self._origin = driver, node, ordered, origin
         self._outlet = Outlet()
         self._records: Iterator[Any] = iter(())
         self._job: asyncio.Task[None] | None = None
@@ -53,10 +53,10 @@ class RecordStream(Generic[T_co]):
         if self._job is None:
             for group in active_groups.get():
                 group._streams.add(self)
-            self._job = self._runner.begin(
+            self._job = self._driver.begin(
                 lambda action: action.stream(node, outlet, ordered),
                 origin=self._origin,
-                name=node.ledger.name,
+                name=node.node_state.name,
             )
             self._job.add_done_callback(outlet.notify)
         while not outlet.batches:
@@ -89,7 +89,7 @@ class RecordStream(Generic[T_co]):
 
     def __del__(self) -> None:
         if self._job is not None:
-            self._runner.soon(abandon, self._job)
+            self._driver.env.soon(abandon, self._job)
 
     async def __aenter__(self) -> Self:
         return self

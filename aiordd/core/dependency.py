@@ -1,28 +1,15 @@
 """How a dataset's partitions come from its parents'."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-from aiordd.core.batches import Batches, unbatched
-from aiordd.core.node import Node, Partition, new_id
-from aiordd.core.pairs import without_columns
-
-if TYPE_CHECKING:
-    from aiordd.core.partitioner import Partitioner
-    from aiordd.core.task import TaskContext
-
-
-class Dependency:
-    """A link to `parent`."""
-
-    def __init__(self, parent: Node[Any]) -> None:
-        if not isinstance(parent, Node):
-            raise TypeError(f"a parent must be a Node, not {type(parent).__name__}; an RDD's is rdd.node")
-        self.parent = parent
+from aiordd.core.batches.streams import Batches, unbatched
+from aiordd.core.node import Dependency, Node
+from aiordd.core.node_state import Partition, new_id
+from aiordd.core.partitioner import Partitioner
+from aiordd.core.task import TaskContext
 
 
 class NarrowDependency(Dependency):
@@ -109,24 +96,10 @@ class ShuffleDependency(Dependency):
         self.map_side_combine = map_side_combine
         self.key_ordering = key_ordering
         self.serializer = serializer
-        # Places keys in segments. There may be several to a partition: see nodes/segments.py.
-        self.segmenter = partitioner
-        self.segments_are_adjacent = False
-        # The parent's pairs, if they had to be computed before they could be placed.
-        self.packed: Node[Any] | None = None
-        # The node that writes the map side. The scheduler makes it.
-        self.writer: Node[Any] | None = None
 
     @property
     def map_side_aggregator(self) -> Aggregator | None:
         return self.aggregator if self.map_side_combine else None
-
-    def segments(self, index: int) -> range:
-        """The segments of each map output that make up partition `index`."""
-        total, partitions = self.segmenter.num_partitions, self.partitioner.num_partitions
-        if self.segments_are_adjacent:
-            return range(index * total // partitions, (index + 1) * total // partitions)
-        return range(index, total, partitions)
 
     def batches(self, split: Partition, task: TaskContext) -> Batches[tuple[Any, Any]]:
         """One partition of the shuffle, combined and ordered as asked, in batches."""
@@ -134,13 +107,10 @@ class ShuffleDependency(Dependency):
         async def as_lists() -> Batches[tuple[Any, Any]]:
             async with aclosing(task.read_shuffle(self, split.index)) as batches:
                 async for batch in batches:
-                    yield without_columns(batch)
+                    yield list(batch)
 
         return task.own(as_lists())
 
     def iterator(self, split: Partition, task: TaskContext) -> AsyncGenerator[tuple[Any, Any], None]:
         """As `batches`, pair by pair."""
         return task.own(unbatched(self.batches(split, task)))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "packed": None, "writer": None}

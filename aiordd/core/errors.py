@@ -12,7 +12,7 @@ from typing import NamedTuple
 log = logging.getLogger("aiordd")
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_BLAME = "_aiordd_blame"
+_CALL_SITE = "_aiordd_blame"
 _OPTIONS = re.compile(r"storage_options\s*=.*")
 _URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|(?<=[^\s?])\?[^\s'\"=]+=[^\s'\"]*")
 
@@ -73,7 +73,7 @@ def redact(text: str) -> str:
     return _URL_SECRETS.sub("", text) if "://" in text else text
 
 
-class Origin(NamedTuple):
+class CallSite(NamedTuple):
     """A call that the user wrote: the method's name, and where."""
 
     name: str
@@ -81,7 +81,7 @@ class Origin(NamedTuple):
     line: int
 
     @classmethod
-    def of_caller(cls, default_name: str) -> "Origin":
+    def of_caller(cls, default_name: str) -> "CallSite":
         name = default_name
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
@@ -97,19 +97,19 @@ class Origin(NamedTuple):
 
 
 # Stands for the caller inside the engine's own tasks, whose stacks do not lead back to the user.
-action_origin: ContextVar[Origin | None] = ContextVar("aiordd_origin", default=None)
+action_origin: ContextVar[CallSite | None] = ContextVar("aiordd_origin", default=None)
 
 
-def blame(error: BaseException, origin: Origin, partition: int, input_path: str | None) -> None:
+def attach_call_site(error: BaseException, origin: CallSite, partition: int, input_path: str | None) -> None:
     """Remembers where `error` happened. The innermost step gets there first, and wins."""
-    vars(error).setdefault(_BLAME, (origin, partition, input_path))
+    vars(error).setdefault(_CALL_SITE, (origin, partition, input_path))
 
 
 def annotate(error: BaseException) -> None:
-    """Turns the blame into a note. It runs in the service, which alone has a notebook's source."""
-    if _BLAME not in vars(error):
+    """Turns the blame into a note. It runs in the driver, which alone has a notebook's source."""
+    if _CALL_SITE not in vars(error):
         return
-    origin, partition, input_path = vars(error).pop(_BLAME)
+    origin, partition, input_path = vars(error).pop(_CALL_SITE)
     note = f"aiordd: in {origin}, partition {partition}"
     if input_path:
         note += f", input file {redact(input_path)}"

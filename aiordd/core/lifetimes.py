@@ -22,7 +22,7 @@ async def close_quietly(source: object) -> None:
             log.exception("closing a reader failed")
 
 
-async def outlast(*futures: asyncio.Future[Any]) -> None:
+async def wait_shielded(*futures: asyncio.Future[Any]) -> None:
     """Waits for `futures` even in a cancelled anyio scope, and leaves their outcomes to the caller."""
     if pending := [future for future in futures if not future.done()]:
         import anyio  # Workers start faster without it.
@@ -35,7 +35,7 @@ async def stop(*tasks: asyncio.Task[Any]) -> None:
     """Cancels `tasks` and waits until their `finally` blocks have run."""
     for task in tasks:
         abandon(task)
-    await outlast(*tasks)
+    await wait_shielded(*tasks)
 
 
 def abandon(task: asyncio.Task[Any]) -> None:
@@ -60,7 +60,7 @@ async def finish(work: Coroutine[Any, Any, T]) -> T:
         return await asyncio.shield(task)
     finally:
         task.add_done_callback(_discard_outcome)
-        await outlast(task)
+        await wait_shielded(task)
 
 
 class Once(Generic[T]):

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from aiordd.core.dependency import Dependency, NarrowDependency
-from aiordd.core.node import Node
+from aiordd.core.builtin_node import traits
+from aiordd.core.dependency import NarrowDependency
+from aiordd.core.node import Dependency, Node
 
 
 class _UndeclaredDependency(NarrowDependency):
@@ -18,8 +19,8 @@ class _UndeclaredDependency(NarrowDependency):
 
 def partitions_of(node: Node[Any]) -> Sequence[Any]:
     """The partitions of a node whose `get_partitions` has run."""
-    assert node.ledger.partitions is not None
-    return node.ledger.partitions
+    assert node.node_state.partitions is not None
+    return node.node_state.partitions
 
 
 def dependencies_of(node: Node[Any]) -> Sequence[Dependency]:
@@ -36,8 +37,8 @@ def dependencies_of(node: Node[Any]) -> Sequence[Dependency]:
 
 def dependencies_at(node: Node[Any], index: int) -> Sequence[Dependency]:
     """The dependencies that one partition may use. A node of many parents can narrow them down."""
-    narrowed = getattr(node, "dependencies_at", None)
-    return dependencies_of(node) if narrowed is None else narrowed(index)
+    only = traits(node).dependency_at(index)
+    return dependencies_of(node) if only is None else [only]
 
 
 def parents_of(node: Node[Any]) -> list[Node[Any]]:
@@ -53,12 +54,12 @@ def parents_first(
 ) -> list[Node[Any]]:
     """`root` and the nodes that `parents` leads to, each once and after its own parents."""
     order = []
-    seen = {root.ledger.id}
+    seen = {root.node_state.id}
     stack = [(root, iter(parents(root)))]
     while stack:
         for parent in stack[-1][1]:
-            if parent.ledger.id not in seen:
-                seen.add(parent.ledger.id)
+            if parent.node_state.id not in seen:
+                seen.add(parent.node_state.id)
                 stack.append((parent, iter(parents(parent))))
                 break
         else:

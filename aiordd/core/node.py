@@ -2,42 +2,17 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
-import itertools
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, Self, TypeAlias, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
-from aiordd.core.batches import Batches, batched_from, unbatched
-from aiordd.core.errors import Origin
-from aiordd.core.lifetimes import Once
-
-if TYPE_CHECKING:
-    from aiordd.core.dependency import Dependency
-    from aiordd.core.partitioner import Partitioner
-    from aiordd.core.task import TaskContext
-    from aiordd.shipping.parcel import Parcel
+from aiordd.core.batches.streams import Batches, batched_from, unbatched
+from aiordd.core.errors import CallSite
+from aiordd.core.node_state import NodeState, Partition, new_id
+from aiordd.core.partitioner import Partitioner
+from aiordd.core.task import TaskContext
 
 T_co = TypeVar("T_co", covariant=True)
-
-StorageLevel: TypeAlias = Literal["memory", "memory_and_disk", "disk"]
-# When a node's partitions are kept while it lives, so that every action sees the same records: always; if
-# a step before it may differ; or likewise, unless the action may stop before an endless source does.
-Pinning: TypeAlias = Literal["always", "if_differing", "if_differing_and_finite"]
-
-new_id = itertools.count(1).__next__
-
-
-@dataclass(frozen=True)
-class Partition:
-    """One piece of a dataset. Subclass it, as a frozen dataclass or a plain class, to say which."""
-
-    index: int
-
-
-def numbered(count: int) -> list[Partition]:
-    return [Partition(index) for index in range(count)]
 
 
 class RunJob(Protocol):
@@ -52,39 +27,13 @@ class RunJob(Protocol):
     ) -> Awaitable[list[Any]]: ...
 
 
-class Ledger:
-    """What the engine remembers about a node. Only `id` and `origin` travel to workers."""
+class Dependency:
+    """A link to `parent`."""
 
-    name: str | None = None
-    level: StorageLevel | None = None
-    # How many running jobs keep this node's blocks, with or without a level.
-    holds = 0
-    pinned = False
-    # The application's classes and modules that functions in the lineage can reach.
-    reach: frozenset[Any] = frozenset()
-    partitions: Sequence[Partition] | None = None
-    locations: Sequence[Sequence[str]] | None = None
-    prepared: Once[None] | None = None
-    parcel: Parcel | None = None
-    arguments: tuple[Any, ...] | None = None
-    # Roughly the bytes of input behind the node; 0 if unknown.
-    size_hint = 0
-    ready = False
-
-    def __init__(self, node_id: int, origin: Origin) -> None:
-        self.id = node_id
-        self.origin = origin
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Ledger, (self.id, self.origin)
-
-    @property
-    def stored(self) -> bool:
-        return self.level is not None or self.holds > 0 or self.pinned
-
-    @functools.cached_property
-    def listing(self) -> asyncio.Lock:
-        return asyncio.Lock()
+    def __init__(self, parent: Node[Any]) -> None:
+        if not isinstance(parent, Node):
+            raise TypeError(f"a parent must be a Node, not {type(parent).__name__}; an RDD's is rdd.node")
+        self.parent = parent
 
 
 class Node(Generic[T_co]):
@@ -102,21 +51,12 @@ class Node(Generic[T_co]):
     replayable = True
     # How many partitions should run at once because they mostly wait; 0 for one a worker.
     width = 0
-    # The most partitions that may run at once; 0 for no limit.
-    max_width = 0
-    # False if the node may stop before its parent's end, so that accumulators saw only a part.
-    reads_all = True
-    # False if `get_partitions` does not need what `prepare` finds.
-    prepares_partitions = True
-    pins: Pinning | None = None
-    # False while `partitioner` rests on a user's word, which a reader that relies on it then checks.
-    surely_placed = False
 
-    ledger: Ledger
+    node_state: NodeState
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         node = super().__new__(cls)
-        vars(node)["ledger"] = Ledger(new_id(), Origin.of_caller(cls.__name__))
+        vars(node)["node_state"] = NodeState(new_id(), CallSite.of_caller(cls.__name__))
         return node
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -147,10 +87,6 @@ class Node(Generic[T_co]):
         """The hosts that hold a partition's data."""
         return ()
 
-    def size_hint(self, parents: Sequence[int]) -> int:
-        """Roughly how many bytes of input lie behind this node, given the same for its parents."""
-        return max(parents, default=0)
-
     async def prepare(self, run_job: RunJob) -> None:
         """Runs once, on the loop, before the node's first job; for nodes that need a job of their own."""
 
@@ -168,11 +104,11 @@ def _evaluated_once(get_partitions: Callable[[Any], Awaitable[Sequence[Partition
     async def once(node: Node[Any]) -> Sequence[Partition]:
         if type(node).get_partitions is not once:  # Reached through super().
             return await get_partitions(node)
-        ledger = node.ledger
-        if ledger.partitions is None:
-            async with ledger.listing:
-                if ledger.partitions is None:
-                    ledger.partitions = await get_partitions(node)
-        return ledger.partitions
+        node_state = node.node_state
+        if node_state.partitions is None:
+            async with node_state.listing:
+                if node_state.partitions is None:
+                    node_state.partitions = await get_partitions(node)
+        return node_state.partitions
 
     return once

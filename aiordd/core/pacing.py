@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -84,3 +84,16 @@ class Ticker:
     def close(self) -> None:
         self._closed = True
         self._busy.set()
+
+
+def in_slices(rows: Iterable[T], clock: Pacer | Ticker) -> Iterator[list[T]]:
+    """For rows that are made as they are read, and may be large. A time slice bounds each batch."""
+    batch = []
+    for row in rows:
+        batch.append(row)
+        if clock.due or len(batch) >= 4 * _PORTION:
+            clock.due = False
+            yield batch
+            batch = []
+    if batch:
+        yield batch

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 from weakref import WeakValueDictionary
 
 from aiordd.core.arguments import whole_number
-from aiordd.core.errors import Origin
+from aiordd.core.errors import CallSite
 
 OnError: TypeAlias = Literal["raise", "skip"] | Callable[[Any, Exception], object]
 
@@ -15,7 +15,7 @@ policies: "WeakValueDictionary[int, ErrorPolicy]" = WeakValueDictionary()
 
 
 class ErrorPolicy:
-    """Pass it to `await task.skip(policy, record, error)`. Its callback never leaves the service."""
+    """Pass it to `await task.skip(policy, record, error)`. Its callback never leaves the driver."""
 
     def __init__(self, on_error: OnError = "raise", max_errors: int | None = None) -> None:
         if not callable(on_error) and on_error not in ("raise", "skip"):
@@ -28,7 +28,7 @@ class ErrorPolicy:
         self.raises = on_error == "raise"
         self.callback = on_error if callable(on_error) else None
         self.max_errors = None if max_errors is None else whole_number("max_errors", max_errors, minimum=0)
-        self.origin = Origin.of_caller("a step")
+        self.origin = CallSite.of_caller("a step")
         policies[self.id] = self
 
     def __getstate__(self) -> dict[str, object]:

@@ -4,32 +4,28 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from aiordd.core.batches import Batches, detached
-from aiordd.core.errors import Origin, blame, log
+from aiordd.core.batches.batch import Batch
+from aiordd.core.batches.stalls import Stalls
+from aiordd.core.batches.streams import Batches, detached
+from aiordd.core.errors import CallSite, attach_call_site, log
 from aiordd.core.lifetimes import close_quietly
+from aiordd.core.node_state import NodeState, Partition
 from aiordd.core.pacing import Pacer, Ticker
-from aiordd.core.pairs import without_columns
-from aiordd.core.sharing import SharedRows, own_copy
-from aiordd.core.stalls import Stalls
+from aiordd.core.skipping import ErrorPolicy
 
-if TYPE_CHECKING:
-    from aiordd.core.dependency import ShuffleDependency
-    from aiordd.core.node import Node, Partition
-    from aiordd.core.skipping import ErrorPolicy
-    from aiordd.shipping.resource import Resources
-    from aiordd.storage.workspace import Workspace
-
-T = TypeVar("T")
 G = TypeVar("G")
 
 _DEEP_STACK = 200
-_ROWS_AT_ONCE = 1024
+
+
+class _HasState(Protocol):
+    node_state: NodeState
 
 
 class InputFile(NamedTuple):
@@ -57,18 +53,20 @@ class Metrics:
 
 
 @dataclass(slots=True)
-class Tally:
+class AccumulatorUpdates:
     """What was added to accumulators during one reading of one partition of a node."""
 
     node_id: int
     index: int
     whole: bool = False
+    # Set by a node that may stop before its parent's end.
+    stops_early: bool = False
     # Keyed by accumulator and by step, since fused steps share a reading.
     values: dict[tuple[int, int], Any] = field(default_factory=dict)
 
 
 current_task: ContextVar[TaskContext | None] = ContextVar("aiordd_task", default=None)
-current_tally: ContextVar[Tally | None] = ContextVar("aiordd_tally", default=None)
+current_updates: ContextVar[AccumulatorUpdates | None] = ContextVar("aiordd_tally", default=None)
 
 
 class TaskContext:
@@ -77,11 +75,12 @@ class TaskContext:
     It has `stage_id`, `partition_id`, `attempt` (from 0), `input_file` and `metrics`.
     """
 
-    in_worker = False
-    workspace: Workspace  # Only in workers.
     stalls: Stalls
+    # As the plan says: the steps, by id, that join their reader's loop; and whether speed-ups are on.
+    fused: Container[int] = ()
+    optimize = False
 
-    def __init__(self, stage_id: int, partition_id: int, attempt: int, pacer: Pacer, resources: Resources):
+    def __init__(self, stage_id: int, partition_id: int, attempt: int, pacer: Pacer, resources: Any):
         self.stage_id = stage_id
         self.partition_id = partition_id
         self.attempt = attempt
@@ -90,7 +89,7 @@ class TaskContext:
         self.pacer = pacer
         self.clock: Pacer | Ticker = pacer
         self.resources = resources
-        self.tallies: list[Tally] = []
+        self.updates: list[AccumulatorUpdates] = []
         # Entered around plain user code, which a worker must be able to interrupt.
         self.user_code: AbstractContextManager[None] = nullcontext()
         self._callbacks: list[Callable[..., object]] = []
@@ -110,34 +109,23 @@ class TaskContext:
         if self.pacer.due:
             await self.pacer.pause()
 
-    def in_slices(self, rows: Iterable[T]) -> Iterator[list[T]]:
-        """For rows that are made as they are read, and may be large. A time slice bounds each batch."""
-        batch, clock = [], self.clock
-        for row in rows:
-            batch.append(row)
-            if clock.due or len(batch) >= _ROWS_AT_ONCE:
-                clock.due = False
-                yield batch
-                batch = []
-        if batch:
-            yield batch
-
     async def skip(self, policy: ErrorPolicy, record: object, error: Exception) -> None:
         """Applies `on_error` to a failed record: returns if it may be dropped, and raises if not."""
         raise NotImplementedError
 
-    def read_shuffle(self, dependency: ShuffleDependency, index: int) -> Batches[tuple[Any, Any]]:
+    def read_shuffle(self, dependency: Any, index: int) -> Batches[tuple[Any, Any]]:
         raise TypeError('a node that reads a shuffle runs in a worker; remove its on = "loop"')
 
-    def blame(self, error: BaseException, origin: Origin, index: int) -> None:
-        blame(error, origin, index, self.input_file.path if self.input_file else None)
+    def attach_call_site(self, error: BaseException, origin: CallSite, index: int) -> None:
+        attach_call_site(error, origin, index, self.input_file.path if self.input_file else None)
 
-    def locate(self, node: Node[T], split: Partition) -> Batches[T]:
+    def locate(self, node: Any, split: Partition) -> Batches[Any]:
         """The batches of a partition, from wherever they are: here, a cache or another process."""
         raise NotImplementedError
 
-    def open(self, node: Node[T], split: Partition, *, takes_columns: bool = False) -> Batches[T]:
-        batches = self._supervise(node, split, takes_columns)
+    def open(self, node: _HasState, split: Partition, *, any_form: bool = False) -> Batches[Any]:
+        """Gives sequences of records or, with `any_form`, each `Batch` as its node made it."""
+        batches = self._supervise(node, split, any_form)
         return self.own(detached(batches) if _stack_is_deep() else batches)
 
     def own(self, generator: G) -> G:
@@ -145,34 +133,36 @@ class TaskContext:
         self._generators[id(generator)] = generator
         return generator
 
-    async def _supervise(self, node: Node[T], split: Partition, takes_columns: bool) -> Batches[T]:
-        tally = Tally(node.ledger.id, split.index)
+    async def _supervise(self, node: _HasState, split: Partition, any_form: bool) -> Batches[Any]:
+        updates = AccumulatorUpdates(node.node_state.id, split.index)
         source = self.locate(node, split)
         try:
             while True:
-                token = current_tally.set(tally)
+                token = current_updates.set(updates)
                 try:
                     batch = await anext(source, None)
                 finally:
-                    current_tally.reset(token)
+                    current_updates.reset(token)
                 if batch is None:
-                    tally.whole = node.reads_all
+                    updates.whole = not updates.stops_early
                     return
-                if type(batch) is SharedRows and not takes_columns:
-                    for copies in self.in_slices(map(own_copy, batch)):
-                        yield copies
+                if any_form or not isinstance(batch, Batch):
+                    if batch:
+                        yield batch
+                else:
+                    for records in batch.as_lists(self.clock):
+                        if records:
+                            yield records
                         await self.pause()
-                elif batch:
-                    yield batch if takes_columns else without_columns(batch)
                 del batch
                 await self.pause()
         except Exception as error:
-            self.blame(error, node.ledger.origin, split.index)
+            self.attach_call_site(error, node.node_state.origin, split.index)
             raise
         finally:
             await close_quietly(source)
-            if tally.values:
-                self.tallies.append(tally)
+            if updates.values:
+                self.updates.append(updates)
 
     async def complete(self) -> None:
         """Closes what is still open and runs the completion callbacks."""

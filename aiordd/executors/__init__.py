@@ -1,1 +1,1 @@
-"""Where tasks run, and how the service talks to them."""
+"""Where tasks run, and how the driver talks to them."""

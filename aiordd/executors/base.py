@@ -19,10 +19,12 @@ class Settings:
     memory: int
     scratch_dir: str | None
     hash_seed: int
+    max_result_size: int = 0
+    optimize: bool = True
 
 
 class Link(ABC):
-    """The service's end of one worker. Messages arrive in the order sent, in both directions."""
+    """The driver's end of one worker. Messages arrive in the order sent, in both directions."""
 
     id: str
     # What a preferred location may call the worker's machine. With several stores, its store is one.
@@ -58,7 +60,7 @@ class Listener(Protocol):
 class Executor(ABC):
     # Equal for two executors exactly when their workers hash keys alike.
     hash_identity: str
-    # Whether the workers are in the service's own process, and so already see its state.
+    # Whether the workers are in the driver's own process, and so already see its state.
     in_process = False
 
     @abstractmethod
@@ -71,7 +73,7 @@ class Executor(ABC):
 
     @abstractmethod
     async def put(self, name: str, data: bytes) -> Block:
-        """Stores bytes from the service as a block of one segment."""
+        """Stores bytes from the driver as a block of one segment."""
 
     @abstractmethod
     def remove(self, store: str, names: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""Runs the workers on the service's own loop, where a debugger can follow. Functions are still pickled."""
+"""Runs the workers on the driver's own loop, where a debugger can follow. Functions are still pickled."""
 
 import asyncio
 from typing import Any

@@ -32,7 +32,7 @@ _ASYNCIO_FOLDER = os.path.dirname(asyncio.__file__)
 
 
 class _Printed(io.TextIOBase):
-    """Passes whole lines to the service's own `sys.stdout` or `sys.stderr`, wherever they lead."""
+    """Passes whole lines to the driver's own `sys.stdout` or `sys.stderr`, wherever they lead."""
 
     encoding = "utf-8"
 
@@ -166,7 +166,7 @@ def main(make_store: Callable[[str], BlockStore] = LocalStore) -> None:
     flags: Any = memoryview(mmap.mmap(flags_fd, FLAG_BYTES)).cast("q")
     signal.signal(STOP_SIGNAL, lambda _, frame: _interrupt(flags, frame))
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # The service's loop goes first when the cores are full.
+    # The driver's loop goes first when the cores are full.
     os.nice(5)
     sys.setswitchinterval(SLICE)
     # Records are rarely cyclic, and by default the collector would walk them again and again.

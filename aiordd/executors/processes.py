@@ -118,7 +118,7 @@ class WorkerProcess(Link, asyncio.Protocol):
         self._transport.write(pack(message))
 
     def surroundings(self) -> list[Any]:
-        """What a worker follows as the service changes it: the import path, folder and log levels."""
+        """What a worker follows as the driver changes it: the import path, folder and log levels."""
         try:
             folder = os.getcwd()
         except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""The protocol between the service and a worker: remote async generators, in either direction.
+"""The protocol between the driver and a worker: remote async generators, in either direction.
 
 The reader sends OPEN with a request and a window, CREDIT as it uses frames up, and CLOSE if it leaves
 early. The server sends a FRAME for each credit, and always one END, with an error or without.
@@ -11,9 +11,9 @@ from collections.abc import Callable, Coroutine
 from contextlib import aclosing
 from typing import Any, TypeVar
 
-from aiordd.core.batches import Batches
+from aiordd.core.batches.streams import Batches
 from aiordd.core.lifetimes import abandon
-from aiordd.core.node import new_id
+from aiordd.core.node_state import new_id
 from aiordd.core.task import InputFile, TaskContext
 from aiordd.executors.base import Message
 from aiordd.shipping.exceptions import unpack_error
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 # Streams, in both directions.
 OPEN, FRAME, CREDIT, CLOSE, END, PROGRESS = range(6)
-# To a worker: the service's surroundings, a broadcast or resource to let go of, and a task's module state.
+# To a worker: the driver's surroundings, a broadcast or resource to let go of, and a task's module state.
 CONFIGURE, FORGET, STATE = range(6, 9)
 # From a worker: what its functions print and log.
 PRINT, LOG = range(9, 11)

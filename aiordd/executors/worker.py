@@ -9,33 +9,34 @@ from contextlib import aclosing
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from aiordd.core.batches import Batches
+from aiordd.core.batches.stalls import Stalls
+from aiordd.core.batches.streams import Batches
 from aiordd.core.dependency import ShuffleDependency
-from aiordd.core.errors import GivenBackError, Origin, ShippingError, as_failure
+from aiordd.core.errors import CallSite, GivenBackError, ShippingError, as_failure
 from aiordd.core.lifetimes import Once, stop
-from aiordd.core.node import Ledger, Node, Partition
+from aiordd.core.node import Node
+from aiordd.core.node_state import NodeState, Partition
 from aiordd.core.pacing import SLICE, Pacer, Ticker
 from aiordd.core.skipping import ErrorPolicy
-from aiordd.core.stalls import Stalls
 from aiordd.core.task import TaskContext, current_task
 from aiordd.executors import wire
 from aiordd.executors.base import Message
-from aiordd.nodes.cached import CachedBlocks
+from aiordd.nodes.io.cache import CachedBlocks
 from aiordd.shipping import module_state
 from aiordd.shipping.exceptions import pack_error
 from aiordd.shipping.module_state import ModuleState
-from aiordd.shipping.parcel import Unpacking, unpack, unpacking
 from aiordd.shipping.pickling import dumps
 from aiordd.shipping.resource import Resources
-from aiordd.shuffle.reading import read_shuffle
+from aiordd.shipping.serialized_node import Unpacking, unpack, unpacking
+from aiordd.shuffle.reader import read_shuffle
 from aiordd.storage.blocks import Block, BlockStore
 from aiordd.storage.codec import Framer
-from aiordd.storage.memory import Budget
+from aiordd.storage.memory import MemoryPool
 from aiordd.storage.workspace import STREAMED, Workspace, unpack_cuts
 
-# How a node of a task arrives: pickled, pickled in a blob, as cached blocks, or as a stream from the loop.
-PICKLED, IN_BLOB, CACHED, ON_LOOP = range(4)
-# What a worker may ask of the service.
+# How a node of a task arrives: pickled, pickled in a block, as cached blocks, or as a stream from the loop.
+PICKLED, IN_BLOCK, CACHED, ON_LOOP = range(4)
+# What a worker may ask of the driver.
 READ, SKIP = range(2)
 # Where in the flags the stream whose plain code is running shows; 0 for none.
 RUNNING = 0
@@ -46,7 +47,7 @@ _LONGEST_WAIT = 0.05
 Turn = asyncio.Task[bool]
 
 
-class Assignment(NamedTuple):
+class TaskDescription(NamedTuple):
     """A request to compute one partition of the last of `nodes`."""
 
     stage_id: int
@@ -58,32 +59,34 @@ class Assignment(NamedTuple):
     nodes: list[Any]
     # A pickled dict of the partitions that say more than their index.
     splits: bytes
-    # For each shuffle or cached partition: its id, the index, and the blocks.
+    # For each shuffle or cached partition: its id, the index, one of its segments, and the blocks.
     inputs: list[Any]
-    # For each blob: its id, its block, and whether it is a broadcast.
-    blobs: list[Any]
+    # For each large value: its id, its block, and whether it is a broadcast.
+    broadcasts: list[Any]
     # Names the job's slot, or is 0. A task that is `early` waits for the one before it in that line.
     line: int
     early: bool
     # The frames of the run that this one repeats; see `Framer`.
     cuts: bytes
-    # Both pickled, and may be empty. A large `ModuleState` is given by the id of its blob.
+    # Both pickled, and may be empty. A large `ModuleState` is given by the id of its block.
     module_state: bytes | int
     decimal_context: bytes
+    fused: list[int]
+    optimize: bool
 
 
 class _OnLoop(Node[Any]):
-    """Takes the place of a node that runs in the service."""
+    """Takes the place of a node that runs in the driver."""
 
     window = 1
 
     def compute_batches(self, split: Partition, task: Any) -> Batches[Any]:
-        batches: Batches[Any] = task.ask([READ, self.ledger.id, split.index], self.window)
+        batches: Batches[Any] = task.ask([READ, self.node_state.id, split.index], self.window)
         return batches
 
 
 class _UserCode:
-    """Shows the service whose code is running, and hides this loop so that the code can run its own."""
+    """Shows the driver whose code is running, and hides this loop so that the code can run its own."""
 
     __slots__ = ("_flags", "_loop", "_stream_id", "module_state")
 
@@ -105,20 +108,27 @@ class _UserCode:
 
 
 class WorkerTask(TaskContext):
-    in_worker = True
+    """The `TaskContext` of an attempt in a worker. It reaches the driver only through `ask`."""
+
     user_code: _UserCode
 
-    def __init__(self, worker: "Worker", stream: wire.Outgoing, assignment: Assignment) -> None:
-        super().__init__(*assignment[:3], worker.pacer, worker.resources)
+    def __init__(self, worker: "Worker", stream: wire.Outgoing, description: TaskDescription) -> None:
+        super().__init__(*description[:3], worker.pacer, worker.resources)
         self.stream = stream
         self.interrupted = False
         self.clock = worker.ticker
         self.user_code = _UserCode(worker.flags, stream.id)
         self.splits: dict[tuple[int, int], Partition] = {}
         self._worker = worker
-        inputs = {(source, index): blocks for source, index, blocks in assignment.inputs}
-        name, cuts = assignment.output_name, unpack_cuts(assignment.cuts)
-        self.workspace = Workspace(worker.store, worker.budget, self.metrics, name, inputs, cuts)
+        self.fused, self.optimize = description.fused, description.optimize
+        inputs = {(source, segment): blocks for source, _, segment, blocks in description.inputs}
+        segments: dict[tuple[int, int], list[int]] = {}
+        for source, index, segment, _ in description.inputs:
+            segments.setdefault((source, index), []).append(segment)
+        name, cuts = description.output_name, unpack_cuts(description.cuts)
+        self.workspace = Workspace(
+            worker.store, worker.memory_pool, self.metrics, name, inputs, segments, cuts
+        )
         self.stalls = Stalls(self.workspace.spill_file, lambda: stream.is_wanted)
         self.on_complete(self.workspace.close)
 
@@ -132,7 +142,7 @@ class WorkerTask(TaskContext):
             module_state.apply(state)
 
     def locate(self, node: Node[Any], split: Partition) -> Batches[Any]:
-        return node.compute_batches(self.splits.get((node.ledger.id, split.index), split), self)
+        return node.compute_batches(self.splits.get((node.node_state.id, split.index), split), self)
 
     def read_shuffle(self, dependency: ShuffleDependency, index: int) -> Batches[Any]:
         return read_shuffle(dependency, index, self)
@@ -162,10 +172,12 @@ class WorkerTask(TaskContext):
 
     def report(self, *, final: bool) -> list[Any]:
         counts = [getattr(self.metrics, field.name) for field in dataclasses.fields(self.metrics)]
-        return [counts, dumps(self.tallies) if final and self.tallies else None]
+        return [counts, dumps(self.updates) if final and self.updates else None]
 
 
 class Worker(wire.Peer):
+    """Owns one task for each stream that the driver opens, and the memory and resources that they share."""
+
     def __init__(
         self,
         send: Callable[[Message], None],
@@ -178,7 +190,7 @@ class Worker(wire.Peer):
         self.store = store
         self.flags = flags
         # The rest is for frames in flight, and for what the allocator keeps.
-        self.budget = Budget(memory * 3 // 4)
+        self.memory_pool = MemoryPool(memory * 3 // 4)
         self.pacer = Pacer()
         self.ticker = Ticker()
         self.resources = Resources()
@@ -189,11 +201,11 @@ class Worker(wire.Peer):
         self._last_in_line: WeakValueDictionary[int, Turn] = WeakValueDictionary()
 
     def serve(self, stream: wire.Outgoing, request: Any) -> None:
-        assignment = Assignment(*request)
-        ahead = self._last_in_line.get(assignment.line) if assignment.early else None
-        task = stream.start(self._run_after(ahead, stream, assignment), contextvars.Context())
-        if assignment.line:
-            self._last_in_line[assignment.line] = task
+        description = TaskDescription(*request)
+        ahead = self._last_in_line.get(description.line) if description.early else None
+        task = stream.start(self._run_after(ahead, stream, description), contextvars.Context())
+        if description.line:
+            self._last_in_line[description.line] = task
 
     def on_other(self, kind: int, *fields: Any) -> None:
         if kind == wire.FORGET and fields[0] < 0:
@@ -215,7 +227,9 @@ class Worker(wire.Peer):
         await self.resources.close()
         self.ticker.close()
 
-    async def _run_after(self, ahead: Turn | None, stream: wire.Outgoing, assignment: Assignment) -> bool:
+    async def _run_after(
+        self, ahead: Turn | None, stream: wire.Outgoing, description: TaskDescription
+    ) -> bool:
         """Says whether the task succeeded. It is given back if the one ahead is slow, or fails."""
         if ahead is not None and not ahead.done():
             await asyncio.wait([ahead], timeout=_LONGEST_WAIT)
@@ -223,22 +237,22 @@ class Worker(wire.Peer):
             stream.error = pack_error(GivenBackError())
             return False
         del ahead
-        await self._run(stream, assignment)
+        await self._run(stream, description)
         return stream.error is None
 
-    async def _run(self, stream: wire.Outgoing, assignment: Assignment) -> None:
-        task = self._tasks[stream.id] = WorkerTask(self, stream, assignment)
+    async def _run(self, stream: wire.Outgoing, description: TaskDescription) -> None:
+        task = self._tasks[stream.id] = WorkerTask(self, stream, description)
         current_task.set(task)
         task.show_progress_later()
         try:
             with self.ticker.ticking():
                 try:
-                    root = await self._load(task, assignment)
-                    if not assignment.early:  # Or a line of them would add up to one long slice.
+                    root = await self._load(task, description)
+                    if not description.early:  # Or a line of them would add up to one long slice.
                         self.pacer.restart()
-                    # The service must be able to read each frame within a slice.
+                    # The driver must be able to read each frame within a slice.
                     framer = Framer(seconds=SLICE / 2, cuts=task.workspace.earlier_cuts.get(STREAMED, ()))
-                    await stream.send_all(task.open(root, Partition(assignment.split_index)), task, framer)
+                    await stream.send_all(task.open(root, Partition(description.split_index)), task, framer)
                 finally:
                     await task.complete()
                     stream.report = task.report(final=True)
@@ -250,39 +264,41 @@ class Worker(wire.Peer):
             task.progress_timer.cancel()
             del self._tasks[stream.id]
 
-    async def _read_blob(self, block: Any) -> bytes:
+    async def _read_block(self, block: Any) -> bytes:
         async with aclosing(self.store.read_all([(Block(*block), 0)])) as frames:
             return b"".join([frame async for frame in frames if frame is not None])
 
-    async def _load(self, task: WorkerTask, assignment: Assignment) -> Node[Any]:
+    async def _load(self, task: WorkerTask, description: TaskDescription) -> Node[Any]:
         found = Unpacking(values=self._broadcasts)
         unpacking.set(found)
         blocks = {}
-        for blob_id, block, is_broadcast in assignment.blobs:
-            blocks[blob_id] = block
-            if is_broadcast and blob_id not in self._broadcasts:
+        for broadcast_id, block, is_broadcast in description.broadcasts:
+            blocks[broadcast_id] = block
+            if is_broadcast and broadcast_id not in self._broadcasts:
 
-                async def load(blob_id: int = blob_id) -> None:
-                    self._broadcasts[blob_id] = unpack(await self._read_blob(blocks[blob_id]))
+                async def load(broadcast_id: int = broadcast_id) -> None:
+                    self._broadcasts[broadcast_id] = unpack(await self._read_block(blocks[broadcast_id]))
 
-                await self._loading.setdefault(blob_id, Once()).run(load)
-        if state := assignment.module_state:
+                await self._loading.setdefault(broadcast_id, Once()).run(load)
+        if state := description.module_state:
             task.adopt(self._broadcasts[state] if isinstance(state, int) else pickle.loads(state))
-        if assignment.decimal_context:
+        if description.decimal_context:
             import decimal
 
-            decimal.setcontext(pickle.loads(assignment.decimal_context))
+            decimal.setcontext(pickle.loads(description.decimal_context))
         node: Node[Any]
-        for found.node_id, arrival, payload in assignment.nodes:
+        for found.node_id, arrival, payload in description.nodes:
             assert found.node_id is not None
-            if arrival in (PICKLED, IN_BLOB):
-                node = unpack(payload if arrival == PICKLED else await self._read_blob(blocks[payload]))
+            if arrival in (PICKLED, IN_BLOCK):
+                node = unpack(payload if arrival == PICKLED else await self._read_block(blocks[payload]))
             else:
                 node = object.__new__(CachedBlocks if arrival == CACHED else _OnLoop)
-                vars(node).update(ledger=Ledger(found.node_id, Origin(*payload[0])), window=payload[1])
+                vars(node).update(
+                    node_state=NodeState(found.node_id, CallSite(*payload[0])), window=payload[1]
+                )
             found.nodes[found.node_id] = node
         found.node_id = None
-        task.splits = unpack(assignment.splits) if assignment.splits else {}
+        task.splits = unpack(description.splits) if description.splits else {}
         for resource in found.resources:
             await self.resources.enter(resource)
         return node

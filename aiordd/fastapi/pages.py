@@ -70,7 +70,7 @@ def _json(report: reports.Report) -> Response:
 
 async def _page(request: Request, template: str, **values: Any) -> Response:
     templates, policy = _templates()
-    pacer, pieces = context_of(request)._runner.pacer, []
+    pacer, pieces = context_of(request)._driver.env.pacer, []
     for piece in templates.get_template(template).generate(values, now=time()):
         pieces.append(piece)
         if pacer.due:

@@ -15,7 +15,7 @@ async def overview(context: Context) -> Report:
     monitor, jobs = context._monitor, []
     for job in reversed(context.jobs):
         jobs.append(_job(job))
-        await context._runner.pacer.pause()
+        await context._driver.env.pacer.pause()
     return {
         "jobs": jobs,
         "workers": [asdict(worker) for worker in (*monitor.workers.values(), *monitor.departed)],
@@ -24,7 +24,7 @@ async def overview(context: Context) -> Report:
 
 
 async def details(context: Context, job: JobInfo) -> Report:
-    report, pause = _job(job), context._runner.pacer.pause
+    report, pause = _job(job), context._driver.env.pacer.pause
     stages, tasks = list(job.stages), job.tasks
     durations: dict[int, list[float]] = {stage.id: [] for stage in stages}
     report.update(stages=[], tasks=[])
@@ -73,16 +73,16 @@ def _task(task: TaskInfo) -> Report:
 
 
 def _cache(context: Context) -> Report:
-    stages = context._runner.stages
+    stages = context._driver.env.stages
     rdds: list[Report] = []
-    for stage_id, ledger in stages.caches.items():
+    for stage_id, node_state in stages.caches.items():
         stage = stages.by_id[stage_id]
         if stage.finished:
             rdds.append(
                 {
-                    "name": presentable(ledger.name or ledger.origin.name),
-                    "line": line_of(ledger.origin),
-                    "level": ledger.level,
+                    "name": presentable(node_state.name or node_state.origin.name),
+                    "line": line_of(node_state.origin),
+                    "level": node_state.level,
                     "finished": stage.finished,
                     "partitions": stage.size,
                     "bytes": sum(task.output.size for task in stage.tasks.values() if task.output),

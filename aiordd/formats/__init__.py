@@ -3,8 +3,8 @@
 from aiordd.formats.input import FileInputFormat, FileSplit, InputFormat
 from aiordd.formats.output import OutputFormat
 from aiordd.formats.text import TextInputFormat
-from aiordd.storage.file_errors import FileChangedError, FileFormatError, UnfinishedOutputError
-from aiordd.storage.filesystems import File
+from aiordd.fs.file_errors import FileChangedError, FileFormatError, UnfinishedOutputError
+from aiordd.fs.filesystems import File
 
 __all__ = [
     "File",

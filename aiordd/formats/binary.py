@@ -3,13 +3,13 @@
 from contextlib import aclosing
 
 from aiordd.core.arguments import byte_size, whole_number
-from aiordd.core.batches import BATCH_RECORDS, Batches
+from aiordd.core.batches.streams import BATCH_RECORDS, Batches
 from aiordd.core.task import TaskContext
 from aiordd.formats.encoded import EncodedInputFormat
 from aiordd.formats.input import FileInputFormat, FileSplit
-from aiordd.storage.compression import codec_of
-from aiordd.storage.file_errors import malformed, too_large
-from aiordd.storage.filesystems import MB, Blocks, File
+from aiordd.fs.compression import codec_of
+from aiordd.fs.file_errors import malformed, too_large
+from aiordd.fs.filesystems import MB, Blocks, File
 
 
 async def _joined(blocks: Blocks, file: File, limit: int) -> bytes:

@@ -11,14 +11,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from aiordd.core.errors import Origin, ShippingError
-from aiordd.formats.committer import MANIFEST, part_name
+from aiordd.core.errors import CallSite, ShippingError
+from aiordd.formats.commit.committer import MANIFEST, part_name
 from aiordd.formats.pickles import PickleInputFormat, PickleOutputFormat
-from aiordd.shipping.parcel import Parcel
+from aiordd.fs.file_errors import FileFormatError, UnfinishedOutputError, changed
+from aiordd.fs.filesystems import File, Location, join
+from aiordd.fs.listing import COMMITTING, SUCCESS, TEMPORARY
 from aiordd.shipping.pickling import RecordPickler
-from aiordd.storage.file_errors import FileFormatError, UnfinishedOutputError, changed
-from aiordd.storage.filesystems import File, Location, join
-from aiordd.storage.listing import COMMITTING, SUCCESS, TEMPORARY
+from aiordd.shipping.serialized_node import SerializedNode
 
 VERSION = 2
 # The fields that are read in each version, and their types.
@@ -163,7 +163,7 @@ def _can_be_imported(kind: type) -> bool:
 
 def _travels(kind: type) -> bool:
     try:
-        Parcel.of(kind, Origin("checkpoint", "", 0))
+        SerializedNode.of(kind, CallSite("checkpoint", "", 0))
     except ShippingError:
         return False
     return True

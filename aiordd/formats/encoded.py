@@ -8,8 +8,8 @@ from typing import TypeVar
 from aiordd.core.arguments import byte_size
 from aiordd.formats.framing import Frames, Framing, framed, owned
 from aiordd.formats.input import MAX_RECORD_SIZE, FileInputFormat, FileSplit
-from aiordd.storage.file_errors import FileFormatError, malformed
-from aiordd.storage.filesystems import Blocks, File
+from aiordd.fs.file_errors import FileFormatError, malformed
+from aiordd.fs.filesystems import Blocks, File
 
 T_co = TypeVar("T_co", covariant=True)
 

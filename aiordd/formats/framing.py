@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Protocol, TypeAlias
 
-from aiordd.storage.file_errors import too_large
-from aiordd.storage.filesystems import Blocks
+from aiordd.fs.file_errors import too_large
+from aiordd.fs.filesystems import Blocks
 
 # Blocks of whole records, each with its offset.
 Frames: TypeAlias = AsyncGenerator[tuple[int, bytes], None]

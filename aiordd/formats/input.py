@@ -3,12 +3,12 @@
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from aiordd.core.batches import Batches, batched_from, unbatched
+from aiordd.core.batches.streams import Batches, batched_from, unbatched
 from aiordd.core.pacing import Pacer
 from aiordd.core.task import TaskContext
-from aiordd.storage.compression import codec_of, decompressed
-from aiordd.storage.filesystems import BUFFER_SIZE, Blocks, File, HostedRange
-from aiordd.storage.requests import for_each
+from aiordd.fs.compression import codec_of, decompressed
+from aiordd.fs.filesystems import BUFFER_SIZE, Blocks, File, HostedRange
+from aiordd.fs.requests import for_each
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -8,7 +8,7 @@ from itertools import filterfalse
 from math import isfinite
 from typing import Any
 
-from aiordd.core.batches import Batches
+from aiordd.core.batches.streams import Batches
 from aiordd.core.skipping import ErrorPolicy
 from aiordd.core.task import TaskContext
 from aiordd.formats.encoded import SKIP_HINT, EncodedInputFormat
@@ -16,7 +16,7 @@ from aiordd.formats.framing import Lines
 from aiordd.formats.input import MAX_RECORD_SIZE, FileSplit
 from aiordd.formats.output import OutputFormat
 from aiordd.formats.values import levels
-from aiordd.storage.file_errors import FileFormatError, malformed
+from aiordd.fs.file_errors import FileFormatError, malformed
 
 _JSON_KINDS = frozenset({str, int, float, bool, type(None), list, tuple, dict})
 

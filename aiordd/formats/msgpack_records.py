@@ -5,14 +5,14 @@ from contextlib import aclosing, suppress
 from typing import Any
 
 from aiordd.core.arguments import byte_size
-from aiordd.core.batches import Batches
+from aiordd.core.batches.streams import Batches
 from aiordd.core.task import TaskContext
 from aiordd.formats.input import FileInputFormat, FileSplit
 from aiordd.formats.output import OutputFormat
 from aiordd.formats.values import levels
-from aiordd.storage.compression import codec_of
-from aiordd.storage.file_errors import FileFormatError, malformed, too_large
-from aiordd.storage.filesystems import KB
+from aiordd.fs.compression import codec_of
+from aiordd.fs.file_errors import FileFormatError, malformed, too_large
+from aiordd.fs.filesystems import KB
 
 # Fed after the last byte. It comes out alone and intact only if the file ended between records.
 _PROBE = "aiordd: the end of the file"

@@ -9,14 +9,14 @@ from typing import Any
 import cloudpickle
 
 from aiordd.core.arguments import whole_number
-from aiordd.core.batches import Batches
+from aiordd.core.batches.streams import Batches
 from aiordd.core.task import TaskContext
+from aiordd.formats.hadoop.sequence_reader import SequenceInputFormat
+from aiordd.formats.hadoop.sequence_writer import SequenceOutputFormat
+from aiordd.formats.hadoop.writables import INT
 from aiordd.formats.input import FileSplit
-from aiordd.formats.sequence_reader import SequenceInputFormat
-from aiordd.formats.sequence_writer import SequenceOutputFormat
-from aiordd.formats.writables import INT
-from aiordd.storage.file_errors import malformed
-from aiordd.storage.filesystems import MB
+from aiordd.fs.file_errors import malformed
+from aiordd.fs.filesystems import MB
 
 # Java serialisation of a byte[][]: what precedes its length, its first element's, and each later one's.
 _ARRAYS = bytes.fromhex("aced0005 7572 0003 5b5b42 4bfd19156767db37 020000 7870")

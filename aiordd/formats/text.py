@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from aiordd.core.batches import Batches
+from aiordd.core.batches.streams import Batches
 from aiordd.core.task import TaskContext
 from aiordd.formats.encoded import EncodedInputFormat
 from aiordd.formats.framing import Delimited, Framing, Lines, end_of_whole

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from contextlib import aclosing
 from typing import Any, TypeVar
 
-from aiordd.core.batches import Batches
+from aiordd.core.batches.streams import Batches
+from aiordd.core.builtin_node import BuiltinNode, traits
 from aiordd.core.dependency import OneToOneDependency
-from aiordd.core.node import Node, Partition
+from aiordd.core.node import Node
+from aiordd.core.node_state import Partition
 from aiordd.core.task import TaskContext
 
 T = TypeVar("T")
@@ -17,16 +19,14 @@ def beside(*parents: Node[Any]) -> str:
     return "loop" if parents and all(parent.on == "loop" for parent in parents) else "workers"
 
 
-class Unary(Node[T]):
-    prepares_partitions = False
-
+class Unary(BuiltinNode[T]):
     def __init__(self, parent: Node[Any], *, keeps_keys: bool = False, on: str = "workers") -> None:
         if not isinstance(keeps_keys, bool):  # A stray number would claim that keys are in place.
             raise TypeError(f"preserves_partitioning must be True or False, not {keeps_keys!r}")
         self.parent = parent
         self.dependencies = [OneToOneDependency(parent)]
         self.partitioner = parent.partitioner if keeps_keys else None
-        self.surely_placed = parent.surely_placed
+        self.surely_placed = traits(parent).surely_placed
         self.on = on
 
     async def get_partitions(self) -> Sequence[Partition]:

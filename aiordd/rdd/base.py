@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast, get_args
 
-from aiordd.core.dependency import Dependency
 from aiordd.core.errors import as_failure
 from aiordd.core.lineage import dependencies_of
-from aiordd.core.node import Node, Partition, StorageLevel
+from aiordd.core.node import Dependency, Node
+from aiordd.core.node_state import Partition, StorageLevel
 from aiordd.core.partitioner import Partitioner
 from aiordd.core.task import TaskContext
-from aiordd.scheduler.runner import Runner
+from aiordd.driver.driver import Driver
 
 if TYPE_CHECKING:
     from aiordd.rdd import RDD
@@ -21,8 +21,8 @@ U = TypeVar("U")
 
 
 class Base(Generic[T_co]):
-    def __init__(self, runner: Runner, node: Node[T_co]) -> None:
-        self._runner = runner
+    def __init__(self, driver: Driver, node: Node[T_co]) -> None:
+        self._driver = driver
         self.node = node
 
     def _wrap(self, node: Node[Any], *arguments: object) -> RDD[Any]:
@@ -31,18 +31,18 @@ class Base(Generic[T_co]):
         Give all that shapes the records, other parents included, as the user gave it: no default that
         depends on the context, and none of the engine's own objects. Stored checkpoints depend on the order.
         """
-        node.ledger.arguments = (self.node, *arguments)
+        node.node_state.arguments = (self.node, *arguments)
         return self._rdd_of(node)
 
     def _rdd_of(self, node: Node[Any]) -> RDD[Any]:
-        return cast("RDD[Any]", type(self)(self._runner, node))
+        return cast("RDD[Any]", type(self)(self._driver, node))
 
     def _node_of(self, other: object) -> Node[Any]:
-        return node_of(other, self._runner)
+        return node_of(other, self._driver)
 
     async def _act(self, action: Callable[..., Coroutine[Any, Any, U]], node: Node[Any], *args: Any) -> U:
         try:
-            return await self._runner.submit(lambda job: action(job, node, *args), name=self.name)
+            return await self._driver.submit(lambda job: action(job, node, *args), name=self.name)
         except StopAsyncIteration as error:  # From a last merge; it would quietly end the caller's iterator.
             raise as_failure(error) from error
 
@@ -55,7 +55,7 @@ class Base(Generic[T_co]):
         >>> await ctx.range(10, num_slices=2).get_partitions()
         [Partition(index=0), Partition(index=1)]
         """
-        return await self._runner.partitions(self.node)
+        return await self._driver.partitions(self.node)
 
     async def get_num_partitions(self) -> int:
         """The number of partitions.
@@ -81,12 +81,12 @@ class Base(Generic[T_co]):
 
     async def preferred_locations(self, split: Partition) -> Sequence[str]:
         """The hosts that hold the data of a partition, or of the partitions that it is made from."""
-        return await self._runner.submit(lambda job: job.locations(self.node, split.index), is_job=False)
+        return await self._driver.submit(lambda job: job.locations(self.node, split.index), is_job=False)
 
     @property
     def name(self) -> str | None:
         """The name given with `set_name`."""
-        return self.node.ledger.name
+        return self.node.node_state.name
 
     def set_name(self, name: str) -> Self:
         """Names this RDD in plans, jobs and the dashboard.
@@ -94,13 +94,13 @@ class Base(Generic[T_co]):
         >>> ctx.range(3).set_name("ids").name
         'ids'
         """
-        self.node.ledger.name = str(name)
+        self.node.node_state.name = str(name)
         return self
 
     @property
     def storage_level(self) -> StorageLevel | None:
         """The level given to `persist`, or None."""
-        return self.node.ledger.level
+        return self.node.node_state.level
 
     def cache(self) -> Self:
         """`persist("memory")`.
@@ -122,7 +122,7 @@ class Base(Generic[T_co]):
         """
         if level not in get_args(StorageLevel):
             raise ValueError(f'level must be "memory", "memory_and_disk" or "disk", not {level!r}')
-        self.node.ledger.level = level
+        self.node.node_state.level = level
         return self
 
     def unpersist(self) -> Self:
@@ -131,16 +131,16 @@ class Base(Generic[T_co]):
         >>> ctx.range(4).cache().unpersist().storage_level is None
         True
         """
-        self.node.ledger.level = None
-        self._runner.let_go(self.node.ledger)
+        self.node.node_state.level = None
+        self._driver.release(self.node.node_state)
         return self
 
 
-def node_of(rdd: object, runner: Runner) -> Node[Any]:
+def node_of(rdd: object, driver: Driver) -> Node[Any]:
     if not isinstance(rdd, Base):
         raise TypeError(
             f"expected an RDD, not {type(rdd).__name__}; ctx.parallelize makes one from a collection"
         )
-    if rdd._runner is not runner:
+    if rdd._driver is not driver:
         raise ValueError("these RDDs belong to different contexts")
     return rdd.node

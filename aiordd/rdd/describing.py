@@ -1,14 +1,15 @@
 """How an RDD shows its plan and lineage."""
 
+from aiordd.planner.planning import make_plan
 from aiordd.rdd.base import Base, T_co
+from aiordd.watching.describing import stage_info, step_of
 from aiordd.watching.info import StageInfo, line_of
-from aiordd.watching.outline import outline, step_of
 from aiordd.watching.plan_text import counted, lineage_text, plan_text
 
 
 class Describing(Base[T_co]):
     def _stages(self) -> list[StageInfo]:
-        return outline(self.node, 0, self._runner.stages.finished)
+        return list(map(stage_info, make_plan(self.node, self._driver.env.facts(for_running=False)).stages))
 
     async def explain(self) -> str:
         """The stages that an action would run now: their steps, where each runs, and what is reused.
@@ -33,14 +34,16 @@ class Describing(Base[T_co]):
         return lineage_text(self.node)
 
     def __repr__(self) -> str:
-        ledger = self.node.ledger
-        facts = [str(step_of(self.node)) + (f" at {line_of(ledger.origin)}" if ledger.origin.file else "")]
-        if ledger.partitions is not None:
-            facts.append(counted(len(ledger.partitions), "partition"))
+        node_state = self.node.node_state
+        facts = [
+            str(step_of(self.node)) + (f" at {line_of(node_state.origin)}" if node_state.origin.file else "")
+        ]
+        if node_state.partitions is not None:
+            facts.append(counted(len(node_state.partitions), "partition"))
         if self.partitioner is not None:
             facts.append(type(self.partitioner).__name__)
-        if ledger.level:
-            facts.append(f"persisted ({ledger.level})")
+        if node_state.level:
+            facts.append(f"persisted ({node_state.level})")
         return f"<RDD {', '.join(facts)}>"
 
     def _repr_html_(self) -> str:

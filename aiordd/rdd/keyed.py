@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from aiordd.core.arguments import plain_functions
 from aiordd.core.dependency import Aggregator, KeyOrdering, Serializer
-from aiordd.core.node import Node
+from aiordd.core.node import Dependency, Node
 from aiordd.core.partitioner import HashPartitioner, Partitioner, RangePartitioner
-from aiordd.nodes import pair_functions
-from aiordd.nodes.combining import Coalesce
-from aiordd.nodes.grouped import Grouped, Joined
-from aiordd.nodes.shuffled import CombinedInPlace, Shuffled
+from aiordd.nodes.wide import pair_functions
+from aiordd.nodes.wide.grouped import Grouped, Joined
+from aiordd.nodes.wide.shuffled import Shuffled
+from aiordd.planner.rules.skip_shuffle import link_by_key, placed_by_key
 from aiordd.rdd.base import T_co
 from aiordd.rdd.shapes import Shapes
-from aiordd.shuffle.joining import Join
+from aiordd.shuffle.join import Join
 
 if TYPE_CHECKING:
     from aiordd.rdd import RDD
@@ -54,7 +54,7 @@ class Keyed(Shapes[T_co]):
         existing = [p for p in found if p is not None and (agreed or not isinstance(p, RangePartitioner))]
         if wanted is None and function is None and existing:
             return max(existing, key=lambda partitioner: partitioner.num_partitions)
-        return HashPartitioner(self._runner.default_parallelism if wanted is None else wanted, function)
+        return HashPartitioner(self._driver.env.default_parallelism if wanted is None else wanted, function)
 
     def _combine(
         self,
@@ -66,18 +66,29 @@ class Keyed(Shapes[T_co]):
     ) -> RDD[Any]:
         placement = self._placement(wanted, function)
         arguments += _asked(wanted, function, serializer)
-        if self.partitioner == placement:
-            return self._wrap(CombinedInPlace(self.node, aggregator), *arguments)
-        return self._wrap(Shuffled(self.node, placement, aggregator, serializer=serializer), *arguments)
+        return self._wrap(self._placed(placement, aggregator, serializer), *arguments)
+
+    def _placed(
+        self, placement: Partitioner, aggregator: Aggregator | None, serializer: Serializer | None
+    ) -> Node[Any]:
+        return placed_by_key(self.node, placement, aggregator, serializer, self._driver.env.settings.optimize)
+
+    def _links(
+        self, placement: Partitioner, serializer: Serializer | None, *others: Node[Any]
+    ) -> list[Dependency]:
+        optimize = self._driver.env.settings.optimize
+        return [link_by_key(node, placement, serializer, optimize) for node in (self.node, *others)]
 
     def _cogroup(self, others: Sequence[Any], wanted: Partitions, serializer: Serializer | None) -> RDD[Any]:
         nodes = [self._node_of(other) for other in others]
-        node = Grouped([self.node, *nodes], self._placement(wanted, None, *nodes), serializer)
+        placement = self._placement(wanted, None, *nodes)
+        node = Grouped(self._links(placement, serializer, *nodes), placement)
         return self._wrap(node, *nodes, *_asked(wanted, None, serializer))
 
     def _join(self, other: object, wanted: Partitions, serializer: Serializer | None, join: Join) -> RDD[Any]:
         right = self._node_of(other)
-        node = Joined([self.node, right], self._placement(wanted, None, right), serializer, join)
+        placement = self._placement(wanted, None, right)
+        node = Joined(self._links(placement, serializer, right), placement, join)
         return self._wrap(node, right, *_asked(wanted, None, serializer))
 
     def partition_by(
@@ -93,14 +104,7 @@ class Keyed(Shapes[T_co]):
         >>> await pairs.partition_by(2, lambda key: key).glom().collect()
         [[(0, 'a'), (2, 'c')], [(1, 'b')]]
         """
-        placement = self._placement(num_partitions, partition_func)
-        node: Node[Any]
-        if self.partitioner == placement:
-            # It moves nothing, but a checkpoint must see the same steps whether or not keys were in place.
-            node = Coalesce(self.node, placement.num_partitions)
-            node.partitioner = placement
-        else:
-            node = Shuffled(self.node, placement, serializer=serializer)
+        node = self._placed(self._placement(num_partitions, partition_func), None, serializer)
         return self._wrap(node, *_asked(num_partitions, partition_func, serializer))
 
     def combine_by_key(
@@ -193,7 +197,8 @@ class Keyed(Shapes[T_co]):
         >>> await ctx.parallelize([("a", 1), ("a", 2)]).group_by_key().collect()
         [('a', [1, 2])]
         """
-        node = Grouped([self.node], self._placement(num_partitions, partition_func), serializer)
+        placement = self._placement(num_partitions, partition_func)
+        node = Grouped(self._links(placement, serializer), placement)
         return self._wrap(node, *_asked(num_partitions, partition_func, serializer))
 
     def group_by(
@@ -349,7 +354,7 @@ class Keyed(Shapes[T_co]):
         >>> await ctx.parallelize([("b", 1), ("a", 2), ("b", 0)]).sort_by_key().collect()
         [('a', 2), ('b', 1), ('b', 0)]
         """
-        count = self._runner.default_parallelism if num_partitions is None else num_partitions
+        count = self._driver.env.default_parallelism if num_partitions is None else num_partitions
         ranges = RangePartitioner(count, ascending=ascending, key=keyfunc)
         ordered = self.repartition_and_sort_within_partitions(
             ranges, None, ascending, keyfunc, serializer=serializer

@@ -7,12 +7,13 @@ from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from aiordd.core.arguments import plain_functions, whole_number
-from aiordd.nodes.cached import Snapshot
-from aiordd.nodes.combining import Cartesian, Coalesce, Union, Zip
-from aiordd.nodes.piped import Piped
-from aiordd.nodes.reshaping import Chunks, Numbered
-from aiordd.nodes.sampling import Band, Resample, SampleByKey, check_fraction, fixed_seed
-from aiordd.nodes.shuffled import Repartitioned
+from aiordd.nodes.io.cache import Snapshot
+from aiordd.nodes.narrow.piped import Piped
+from aiordd.nodes.narrow.reshaping import Chunks, Numbered
+from aiordd.nodes.narrow.sampling import Band, Resample, SampleByKey, check_fraction, fixed_seed
+from aiordd.nodes.narrow.union import Coalesce, Union
+from aiordd.nodes.narrow.zip import Cartesian, Zip
+from aiordd.nodes.wide.shuffled import Repartitioned
 from aiordd.rdd.base import T_co
 from aiordd.rdd.steps import Steps
 
@@ -113,7 +114,7 @@ class Shapes(Steps[T_co]):
         return self._wrap(node, count, bool(shuffle))
 
     def repartition(self, num_partitions: int) -> RDD[T_co]:
-        """Deals the records evenly into `num_partitions`, by a shuffle.
+        """Spreads the records evenly over `num_partitions`, by a shuffle.
 
         >>> await ctx.range(6, num_slices=1).repartition(3).glom().map(len).collect()
         [2, 2, 2]

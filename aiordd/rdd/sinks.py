@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from aiordd.actions.checkpoint import checkpoint
 from aiordd.actions.saving import save
+from aiordd.formats.hadoop.sequence_writer import SequenceOutputFormat
 from aiordd.formats.json_lines import JsonLinesOutputFormat
 from aiordd.formats.msgpack_records import MsgpackOutputFormat
 from aiordd.formats.output import OutputFormat
-from aiordd.formats.parquet_writer import ParquetOutputFormat
+from aiordd.formats.parquet.writer import ParquetOutputFormat
 from aiordd.formats.pickles import PickleOutputFormat
-from aiordd.formats.sequence_writer import SequenceOutputFormat
 from aiordd.formats.text import TextOutputFormat
-from aiordd.rdd.results import Results
-from aiordd.storage.addresses import Address, PathLike, StorageOptions
+from aiordd.fs.addresses import Address, PathLike, StorageOptions
+from aiordd.rdd.actions import Actions
 
 if TYPE_CHECKING:
     from aiordd.rdd import RDD
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 T_co = TypeVar("T_co", covariant=True)
 
 
-class Sinks(Results[T_co]):
+class Sinks(Actions[T_co]):
     async def save_as_hadoop_file(
         self,
         path: PathLike,
@@ -44,8 +44,8 @@ class Sinks(Results[T_co]):
         >>> await ctx.binary_records("three-bytes", 1).map(ord).collect()
         [0, 1, 2]
         """
-        address = Address(path, self._runner.storage_options, storage_options)
-        await save(self._runner, self.node, address, output_format, compression, overwrite)
+        address = Address(path, self._driver.storage_options, storage_options)
+        await save(self._driver, self.node, address, output_format, compression, overwrite)
 
     async def save_as_text_file(
         self,
@@ -183,5 +183,5 @@ class Sinks(Results[T_co]):
         >>> await squares.collect()
         [0, 1, 4, 9]
         """
-        address = Address(path, self._runner.storage_options, storage_options)
-        return self._rdd_of(await checkpoint(self._runner, self.node, address, resume))
+        address = Address(path, self._driver.storage_options, storage_options)
+        return self._rdd_of(await checkpoint(self._driver, self.node, address, resume))

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, TypeVar, Unpack, overload
 
+from aiordd.compiler.python_loop import StepKind
 from aiordd.core.arguments import whole_number
-from aiordd.fusion.codegen import StepKind
-from aiordd.nodes.calls import make_step
-from aiordd.nodes.partitions import MapPartitions
-from aiordd.nodes.reshaping import Chunks
-from aiordd.nodes.step_options import Place, StepOptions
+from aiordd.nodes.calls.async_map import make_step
+from aiordd.nodes.calls.map_partitions import MapPartitions
+from aiordd.nodes.calls.step_options import Place, StepOptions
+from aiordd.nodes.narrow.reshaping import Chunks
 from aiordd.rdd.base import T_co
 from aiordd.rdd.describing import Describing
 

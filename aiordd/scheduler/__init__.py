@@ -1,1 +1,1 @@
-"""Turns lineage into stages and tasks, and runs them."""
+"""Which task runs where and when, as a state machine with no I/O and no clock."""

@@ -6,11 +6,15 @@ import enum
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakSet
 
-if TYPE_CHECKING:
-    from aiordd.scheduler.placement import Slots, Worker
+
+@dataclass(eq=False)
+class WorkerState:
+    id: str
+    hosts: Sequence[str] = ()
+    load: int = 0
 
 
 class State(enum.Enum):
@@ -23,7 +27,7 @@ class State(enum.Enum):
 
 
 @dataclass
-class Plan:
+class TaskRequirements:
     """What one task needs, and how it behaves."""
 
     needs: list[Task] = field(default_factory=list)
@@ -45,13 +49,15 @@ class Plan:
 class Stage:
     """Tasks that each make one block or, in a job's last stage, one partition of its result."""
 
-    def __init__(self, stage_id: int, size: int, plan: Callable[[int, Job], Plan]) -> None:
+    def __init__(
+        self, stage_id: int, size: int, requirements_of: Callable[[int, Job], TaskRequirements]
+    ) -> None:
         self.id = stage_id
         self.size = size
-        self.plan = plan
+        self.requirements_of = requirements_of
         self.tasks: dict[int, Task] = {}
         # Done when all the others are. Reducers wait for it, so edges number M + R and not M x R.
-        self.whole = Task(self, -1)
+        self.barrier = Task(self, -1)
         self.finished = 0
         # How many of its runs in a row have been quick.
         self.streak = 0
@@ -62,6 +68,8 @@ class Stage:
 
 
 class Task:
+    """One partition of a stage. It outlives its attempts, and only `SchedulerState` changes it."""
+
     def __init__(self, stage: Stage, index: int) -> None:
         self.stage = stage
         self.index = index
@@ -71,8 +79,8 @@ class Task:
         self.missing: dict[Task, None] = {}
         self.readers: WeakSet[Task] | None = None
         self.owner: Job | None = None
-        self.plan: Plan | None = None
-        self.run: Run | None = None
+        self.requirements: TaskRequirements | None = None
+        self.attempt: TaskAttempt | None = None
         self.output: Any = None
         self.attempts = 0
         self.crashes = 0
@@ -88,8 +96,6 @@ class Task:
 class Job:
     """One request for results. It pays, in slots, for the tasks that it was first to want."""
 
-    slots: Slots
-
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
         stage.job = self
@@ -99,13 +105,13 @@ class Job:
 
 
 @dataclass(eq=False)
-class Run:
+class TaskAttempt:
     """One attempt at a task."""
 
     task: Task
-    plan: Plan
+    requirements: TaskRequirements
     job: Job
-    worker: Worker
-    attempt: int
+    worker: WorkerState
+    number: int
     # Whether it was sent before the job's slot on that worker was free.
     early: bool = False

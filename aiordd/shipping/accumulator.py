@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, Self, TypeVar
 
 from aiordd.core.arguments import plain_functions
-from aiordd.core.node import Node, new_id
-from aiordd.core.task import Tally, current_tally
-from aiordd.shipping.parcel import unpacking
+from aiordd.core.node import Node
+from aiordd.core.node_state import new_id
+from aiordd.core.task import AccumulatorUpdates, current_updates
+from aiordd.shipping.serialized_node import unpacking
 
 T = TypeVar("T")
 
@@ -23,7 +24,7 @@ _adding = threading.RLock()
 
 
 class Accumulator(Generic[T]):
-    """Made by `ctx.accumulator`. Functions call `add` or use `+=`; the service reads `value`."""
+    """Made by `ctx.accumulator`. Functions call `add` or use `+=`; the driver reads `value`."""
 
     def __init__(self, zero: T, merge: Callable[[T, T], T] = operator.add) -> None:
         plain_functions(merge=merge)
@@ -40,17 +41,17 @@ class Accumulator(Generic[T]):
     def add(self, term: T) -> None:
         """Adds `term`. What a task adds shows in `value` once that task has succeeded."""
         with _adding:
-            if current_tally.get() is None:
+            if current_updates.get() is None:
                 self._total = self._merge(self._total, term)
             else:
                 self._add_in_task(term)
 
     def _add_in_task(self, term: T) -> None:
-        if (tally := current_tally.get()) is None:
+        if (updates := current_updates.get()) is None:
             raise RuntimeError(
                 "in a worker, add to an accumulator from the step itself, not from a new thread"
             )
-        values, key = tally.values, self._key
+        values, key = updates.values, self._key
         values[key] = self._merge(values[key], term) if key in values else copy.deepcopy(term)
 
     def __iadd__(self, term: T) -> Self:
@@ -59,14 +60,14 @@ class Accumulator(Generic[T]):
 
     @property
     def value(self) -> T:
-        """The total so far. Only the service can read it."""
+        """The total so far. Only the driver can read it."""
         if _originals.get(self._id) is not self:
             raise RuntimeError("a worker can only add to an accumulator; read its value in the service")
         partial = [term for terms in list(self._partial.values()) for term in terms.values()]
         return functools.reduce(self._merge, partial, copy.deepcopy(self._total))
 
     def _count(self, step: Node[Any], index: int, term: T, whole: bool) -> None:
-        step_id = step.ledger.id
+        step_id = step.node_state.id
         if step_id not in self._counted:
             self._counted[step_id], self._partial[step_id] = set(), {}
             weakref.finalize(step, _settle, self._id, step_id)
@@ -102,10 +103,10 @@ def _settle(accumulator_id: int, step_id: int) -> None:
             accumulator._total = functools.reduce(accumulator._merge, terms, accumulator._total)
 
 
-def commit(tallies: Iterable[Tally], steps: Mapping[int, Node[Any]]) -> None:
+def commit(readings: Iterable[AccumulatorUpdates], steps: Mapping[int, Node[Any]]) -> None:
     """Counts what a task that succeeded has added."""
     with _adding:
-        for tally in tallies:
-            for (accumulator_id, step_id), term in tally.values.items():
+        for updates in readings:
+            for (accumulator_id, step_id), term in updates.values.items():
                 if (accumulator := _originals.get(accumulator_id)) is not None:
-                    accumulator._count(steps[step_id or tally.node_id], tally.index, term, tally.whole)
+                    accumulator._count(steps[step_id or updates.node_id], updates.index, term, updates.whole)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Generic, TypeVar
 
-from aiordd.core.errors import Origin
-from aiordd.shipping.parcel import Blob, Parcel, unpacking
+from aiordd.core.errors import CallSite
+from aiordd.shipping.serialized_node import BroadcastBlock, SerializedNode, unpacking
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -15,18 +15,20 @@ class Broadcast(Generic[T_co]):
 
     def __init__(self, value: T_co) -> None:
         self.value = value
-        parcel = Parcel.of(value, Origin.of_caller("broadcast"))
-        self._blob: Blob | int = Blob(parcel.data, parcel.blobs, parcel.reach)
+        serialized = SerializedNode.of(value, CallSite.of_caller("broadcast"))
+        self._block: BroadcastBlock | int = BroadcastBlock(
+            serialized.data, serialized.broadcasts, serialized.reach
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received, (self._blob,)
+        return _received, (self._block,)
 
     def __repr__(self) -> str:
         return f"<Broadcast of {type(self.value).__name__}>"
 
 
-def _received(blob_id: int) -> Broadcast[Any]:
+def _received(broadcast_id: int) -> Broadcast[Any]:
     broadcast: Broadcast[Any] = Broadcast.__new__(Broadcast)
-    broadcast.value = unpacking.get().values[blob_id]
-    broadcast._blob = blob_id
+    broadcast.value = unpacking.get().values[broadcast_id]
+    broadcast._block = broadcast_id
     return broadcast

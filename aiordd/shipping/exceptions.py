@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 from tblib import Traceback
 
+from aiordd.core.batches.sharing import SCALARS
 from aiordd.core.errors import RemoteError
-from aiordd.core.sharing import SCALARS
 from aiordd.shipping.pickling import dumps
 
 T = TypeVar("T")

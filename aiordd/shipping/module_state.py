@@ -1,4 +1,4 @@
-"""Brings a worker's copies of the application's modules up to date with the service's.
+"""Brings a worker's copies of the application's modules up to date with the driver's.
 
 A function travels with the globals that it names. But a class goes by name, so that its records are the
 same everywhere, and its methods would see their module as it was at import. So each job takes along what
@@ -19,11 +19,11 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeAlias
 
 from aiordd.core.application import is_application, is_application_class
-from aiordd.core.errors import Origin, ShippingError
-from aiordd.core.sharing import is_unchanging
+from aiordd.core.batches.sharing import is_unchanging
+from aiordd.core.errors import CallSite, ShippingError
 from aiordd.shipping import sentinels
 from aiordd.shipping.functions import DYNAMIC_NAMES, imports_in, names_in
-from aiordd.shipping.parcel import Parcel
+from aiordd.shipping.serialized_node import SerializedNode
 
 # A module's name and then attributes; or, for a class that goes by value, "" and its name.
 Path: TypeAlias = tuple[str, ...]
@@ -75,7 +75,7 @@ def _load_of(module: ModuleType) -> bytes:
 
 
 class _Survey:
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: CallSite) -> None:
         self._origin = origin
         self._seen: dict[int, object] = {}
         self._visited: set[Path] = set()
@@ -175,13 +175,13 @@ class _Survey:
         if type(value) is ModuleType or type(value).__name__ == "Resource":
             return
         try:
-            parcel = Parcel.of(value, self._origin)
+            serialized = SerializedNode.of(value, self._origin)
         except ShippingError:
-            parcel = None
+            serialized = None
         # A worker keeps its own lock, client or random generator, but takes the settings beside them.
-        if parcel is not None and not parcel.blobs and not (parcel.draws and path[0]):
-            self.state[path] = parcel.data
-            for reached in parcel.reach:
+        if serialized is not None and not serialized.broadcasts and not (serialized.draws and path[0]):
+            self.state[path] = serialized.data
+            for reached in serialized.reach:
                 self.add(reached)
         elif path[0] and len(path) < _DEEPEST and is_application_class(type(value), self._origin.file):
             self.add(type(value))
@@ -189,7 +189,7 @@ class _Survey:
                 self._value((*path, name), member)
 
 
-def survey(reach: Iterable[Any], origin: Origin) -> ModuleState:
+def survey(reach: Iterable[Any], origin: CallSite) -> ModuleState:
     """The state that the given classes and modules can read, with each module before its attributes."""
     found = _Survey(origin)
     for reached in reach:

@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import cloudpickle
 
+from aiordd.core.batches.sharing import SCALARS
 from aiordd.core.errors import ShippingError
-from aiordd.core.sharing import SCALARS
 from aiordd.shipping import sentinels
 
 # Classes that cannot be imported, such as those of `__main__`, by where they were defined.
@@ -24,7 +24,7 @@ record_classes: WeakSet[type] = WeakSet()
 
 
 def _fill_class(cls: type, packed: tuple[Callable[[type, Any], None], Any, bool]) -> None:
-    # cloudpickle alone would overwrite the service's own class with the copy that a worker returns.
+    # cloudpickle alone would overwrite the driver's own class with the copy that a worker returns.
     fill, state, refresh = packed
     if cls not in _native and (refresh or cls not in _foreign):
         _foreign.add(cls)

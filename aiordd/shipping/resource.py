@@ -12,9 +12,9 @@ from typing import Any, Generic, TypeVar
 
 from aiordd.core.arguments import any_function
 from aiordd.core.errors import log
-from aiordd.core.lifetimes import Once, outlast
+from aiordd.core.lifetimes import Once, wait_shielded
 from aiordd.core.task import current_task
-from aiordd.shipping.parcel import unpacking
+from aiordd.shipping.serialized_node import unpacking
 
 T = TypeVar("T")
 
@@ -52,7 +52,8 @@ def _received(factory: Callable[[], Any], resource_id: int) -> Resource[Any]:
 def _resources() -> Resources:
     if (task := current_task.get()) is None:
         raise RuntimeError("a resource is open only inside the functions of a job")
-    return task.resources
+    resources: Resources = task.resources
+    return resources
 
 
 def resource(
@@ -68,7 +69,7 @@ def resource(
     [0, 2, 4]
     """
     any_function("factory", factory)
-    # Not a counter, since a worker that imports the module makes its own. Below 0, where no blob's id is.
+    # Not a counter, since a worker that imports the module makes its own. Below 0, unlike a broadcast's.
     return Resource(factory, -int.from_bytes(os.urandom(8)) // 2)
 
 
@@ -76,7 +77,7 @@ class Resources:
     """The resources that one process has entered."""
 
     def __init__(self, dropped: Callable[[int], None] | None = None) -> None:
-        # Only the service, which has the originals, can tell that one has been dropped.
+        # Only the driver, which has the originals, can tell that one has been dropped.
         self._dropped = dropped
         self._watched: set[int] = set()
         self._leaving: set[asyncio.Task[None]] = set()
@@ -135,6 +136,6 @@ class Resources:
         self.values.pop(resource_id, None)
 
     async def close(self) -> None:
-        await outlast(*self._leaving)
+        await wait_shielded(*self._leaving)
         for resource_id in reversed(list(self._stacks)):
             await self._leave(resource_id)

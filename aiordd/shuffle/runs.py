@@ -9,20 +9,20 @@ from aiordd.core.partitioner import ordering_keys
 from aiordd.core.task import TaskContext
 from aiordd.storage.blocks import Extent
 from aiordd.storage.codec import Framer, decode
-from aiordd.storage.workspace import SpillFile
+from aiordd.storage.workspace import SpillFile, Workspace
 
 # A row is a tuple that starts with what it is sorted by.
 Rows = list[tuple[Any, ...]]
 
 first = itemgetter(0)
 
-_PIECE_ROWS = 2048
+_CHUNK_ROWS = 2048
 _RUN_FRAME_BYTES = 64 * 1024
 _MAX_FAN_IN = 128
 
 
-def pieces_of(rows: Rows) -> Iterator[Rows]:
-    return (rows[start : start + _PIECE_ROWS] for start in range(0, len(rows), _PIECE_ROWS))
+def in_chunks(rows: Rows) -> Iterator[Rows]:
+    return (rows[start : start + _CHUNK_ROWS] for start in range(0, len(rows), _CHUNK_ROWS))
 
 
 class SpilledRun:
@@ -32,8 +32,8 @@ class SpilledRun:
         self._framer = Framer(size=_RUN_FRAME_BYTES)
         self.largest_frame = 0
 
-    async def write(self, pieces: Iterator[Rows], task: TaskContext) -> "SpilledRun":
-        for rows in pieces:
+    async def write(self, chunks: Iterator[Rows], task: TaskContext) -> "SpilledRun":
+        for rows in chunks:
             for frame, _ in self._framer.frames(rows):
                 self._extents.append(self._file.append(frame))
                 self.largest_frame = max(self.largest_frame, len(frame))
@@ -53,12 +53,12 @@ def _cut(rows: Rows, bound: Any, with_equals: bool, descending: bool) -> int:
 
 
 def merge(runs: Sequence[Iterator[Rows]], descending: bool = False) -> Iterator[Rows]:
-    """Merges a piece at a time, with the comparing left to `list.sort`. Of equals, earlier runs go first."""
+    """Merges a chunk at a time, with the comparing left to `list.sort`. Of equals, earlier runs go first."""
     heads = [(rows, run) for run in runs if (rows := next(run, []))]
     while len(heads) > 1:
         with ordering_keys():
             ends = [rows[-1][0] for rows, _ in heads]
-            # Nothing unread can come before the piece that ends soonest.
+            # Nothing unread can come before the chunk that ends soonest.
             soonest = (max if descending else min)(range(len(ends)), key=ends.__getitem__)
             merged: Rows = []
             for position, (rows, _) in enumerate(heads):
@@ -77,7 +77,7 @@ def merge(runs: Sequence[Iterator[Rows]], descending: bool = False) -> Iterator[
 
 async def few_enough(runs: list[SpilledRun], task: TaskContext, descending: bool = False) -> list[SpilledRun]:
     """Merges neighbouring runs until a frame of each fits in memory at once."""
-    room = max(task.workspace.budget.size // 6, 32 * _RUN_FRAME_BYTES)
+    room = max(Workspace.of(task).memory_pool.size // 6, 32 * _RUN_FRAME_BYTES)
     while True:
         groups: list[list[SpilledRun]] = [[]]
         for run in runs:
@@ -87,5 +87,5 @@ async def few_enough(runs: list[SpilledRun], task: TaskContext, descending: bool
             groups[-1].append(run)
         if len(groups) == 1:
             return runs
-        file = task.workspace.spill_file()
+        file = Workspace.of(task).spill_file()
         runs = [await SpilledRun(file).write(merge([*map(iter, g)], descending), task) for g in groups]

@@ -7,8 +7,8 @@ from itertools import accumulate, chain, islice, repeat
 from operator import gt
 from typing import Any
 
-from aiordd.core.refill import mutable_parts
-from aiordd.core.sharing import any_mutable
+from aiordd.core.batches.refill import mutable_parts
+from aiordd.core.batches.sharing import any_mutable
 from aiordd.shipping.pickling import dumps
 from aiordd.storage.blocks import Extent
 from aiordd.storage.codec import decode

@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice, repeat
 from typing import Any
 
-from aiordd.core.batches import BATCH_RECORDS
+from aiordd.compiler.fused_loop import FusedLoop, Sink
+from aiordd.core.batches.pairs import Pairs
+from aiordd.core.batches.streams import BATCH_RECORDS
 from aiordd.core.dependency import Aggregator
-from aiordd.core.pairs import Pairs
 from aiordd.core.task import TaskContext
-from aiordd.fusion.loop import FusedLoop, Sink
-from aiordd.shuffle.pieces import Piece
-from aiordd.shuffle.scatter import exhaust
+from aiordd.shuffle.bucket_writer import exhaust
 
 Columns = tuple[list[Any], list[Any]]
 
@@ -41,12 +40,12 @@ class CombineTable:
         merging = Sink("combine_first", self._table, [aggregator.merge_combiners])
         self._loops = [FusedLoop((), s, task, index) for s in (merging, value_sink(aggregator, self._table))]
 
-    async def add(self, piece: Piece) -> int:
+    async def add(self, pairs: Pairs) -> int:
         """Returns roughly how much the table grew."""
-        before, count = len(self._table), len(piece.keys)
-        for _ in self._loops[piece.side].slices(Pairs(piece.keys, piece.values)):
+        before, count = len(self._table), len(pairs.keys)
+        for _ in self._loops[pairs.side].slices(pairs):
             await self._task.pause()
-        return piece.size * (len(self._table) - before) // count * 2
+        return pairs.size * (len(self._table) - before) // count * 2
 
     def results(self) -> Iterator[Columns]:
         return columns_of(self._table)
@@ -57,8 +56,8 @@ class CombineTable:
     def hot_keys(self) -> list[Any]:
         return []
 
-    def contents(self) -> Iterator[Piece]:
-        return (Piece(keys, values, 0, COMBINERS) for keys, values in self.results())
+    def contents(self) -> Iterator[Pairs]:
+        return (Pairs(keys, values, 0, COMBINERS) for keys, values in self.results())
 
     def clear(self) -> None:
         self._table.clear()
@@ -72,12 +71,12 @@ class GroupTable:
         self.groups: list[defaultdict[Any, list[Any]]] = [defaultdict(list) for _ in range(sides)]
         self._records = 0
 
-    async def add(self, piece: Piece) -> int:
-        table = self.groups[piece.side]
+    async def add(self, pairs: Pairs) -> int:
+        table = self.groups[pairs.side]
         before = len(table)
-        exhaust(map(list.append, map(table.__getitem__, piece.keys), piece.values))
-        self._records += len(piece.keys)
-        return piece.size + (len(table) - before) * 128
+        exhaust(map(list.append, map(table.__getitem__, pairs.keys), pairs.values))
+        self._records += len(pairs.keys)
+        return pairs.size + (len(table) - before) * 128
 
     def shape(self, groups: Sequence[Sequence[Any]]) -> Any:
         return groups[0] if self.sides == 1 else tuple(groups)
@@ -101,12 +100,12 @@ class GroupTable:
         groups = chain.from_iterable(table.items() for table in self.groups)
         return list(dict.fromkeys(key for key, group in groups if len(group) >= least))
 
-    def contents(self) -> Iterator[Piece]:
+    def contents(self) -> Iterator[Pairs]:
         for side, table in enumerate(self.groups):
             keys = chain.from_iterable(map(repeat, table, map(len, table.values())))
             values = chain.from_iterable(table.values())
             while some := list(islice(keys, BATCH_RECORDS)):
-                yield Piece(some, list(islice(values, BATCH_RECORDS)), 0, side)
+                yield Pairs(some, list(islice(values, BATCH_RECORDS)), 0, side)
 
     def clear(self) -> None:
         for table in self.groups:

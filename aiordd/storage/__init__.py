@@ -1,1 +1,1 @@
-"""Blocks, the record codec, memory budgets and file systems."""
+"""The engine's own blocks, spill files and memory."""

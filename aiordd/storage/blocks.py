@@ -35,7 +35,7 @@ class Block(NamedTuple):
 Segment: TypeAlias = tuple[Block, int]
 
 
-class Output(NamedTuple):
+class MapStatus(NamedTuple):
     """A task's block, its size, and a byte for each segment that is 1 if the segment has records."""
 
     block: Block
@@ -121,7 +121,7 @@ class BlockWriter:
     def write(self, segment: int, frame: bytes) -> None:
         self._indexes.setdefault(segment, []).append(self._frames.append(frame))
 
-    def finish(self, cuts: bytes = b"") -> Output:
+    def finish(self, cuts: bytes = b"") -> MapStatus:
         frames = self._frames
         slots, filled = [_EMPTY_SLOT] * self._segments, bytearray(self._segments)
         for segment, index in self._indexes.items():
@@ -139,7 +139,7 @@ class BlockWriter:
         sums = [
             (segment, [extent[2] for extent in index]) for segment, index in sorted(self._indexes.items())
         ]
-        return Output(block, frames.size, bytes(filled), zlib.crc32(msgpack.packb(sums)), cuts)
+        return MapStatus(block, frames.size, bytes(filled), zlib.crc32(msgpack.packb(sums)), cuts)
 
 
 class BlockStore(ABC):

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from time import perf_counter
 from typing import Any
 
-from aiordd.core.batches import Batches
+from aiordd.core.batches.streams import Batches
 from aiordd.core.pacing import SLICE
 from aiordd.shipping.pickling import dumps
 

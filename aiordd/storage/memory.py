@@ -12,8 +12,6 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Self
 
-# A record's cost in Python objects, beyond its pickled bytes.
-RECORD_OVERHEAD = 72
 WATCH_SECONDS = 0.004
 
 
@@ -47,7 +45,9 @@ def _trimmer() -> Callable[[int], object]:
     return getattr(ctypes.CDLL(None), "malloc_trim", int)
 
 
-class Budget:
+class MemoryPool:
+    """One worker's `memory`. It only counts, and each task spills for itself when told to."""
+
     def __init__(self, size: int) -> None:
         self.size = size
         self.known = 0
@@ -75,36 +75,36 @@ class Budget:
             self._ceiling = self._base + self.size
 
 
-class Holding(contextlib.AbstractContextManager["Holding"]):
-    """One task's share of the budget."""
+class MemoryReservation(contextlib.AbstractContextManager["MemoryReservation"]):
+    """One task's share of the pool."""
 
-    def __init__(self, budget: Budget) -> None:
-        self.budget = budget
+    def __init__(self, memory_pool: MemoryPool) -> None:
+        self.memory_pool = memory_pool
         self.size = 0
         # A task that has only just begun holds little, and a tiny one should not pay for a look.
         self._watch_from = perf_counter() + WATCH_SECONDS
 
     def __enter__(self) -> Self:
-        self.budget.holders += 1
+        self.memory_pool.holders += 1
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self.budget.holders -= 1
+        self.memory_pool.holders -= 1
         self.release()
 
     def must_spill(self, added: int) -> bool:
         """Counts `added` more bytes as held, and says whether this task should now let go of them."""
-        budget = self.budget
+        memory_pool = self.memory_pool
         self.size += added
-        budget.known += added
-        if budget.known > budget.size and self.size > budget.size // (4 * budget.holders):
+        memory_pool.known += added
+        if memory_pool.known > memory_pool.size and self.size > memory_pool.size // (4 * memory_pool.holders):
             return True
-        return perf_counter() > self._watch_from and budget.resident_is_over()
+        return perf_counter() > self._watch_from and memory_pool.resident_is_over()
 
     def release(self) -> None:
-        self.budget.known -= self.size
+        self.memory_pool.known -= self.size
         self.size = 0
 
     def spilled(self) -> None:
         self.release()
-        self.budget.freed()
+        self.memory_pool.freed()

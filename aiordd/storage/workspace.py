@@ -1,4 +1,4 @@
-"""What a task in a worker works with: its input blocks, its output, spill files and a budget."""
+"""What a task in a worker works with: its input blocks, its output, spill files and memory."""
 
 import os
 import tempfile
@@ -22,12 +22,12 @@ from aiordd.storage.blocks import (
     BlockWriter,
     Extent,
     FrameFile,
-    Output,
+    MapStatus,
     Segment,
     writing_scratch,
 )
 from aiordd.storage.codec import decode
-from aiordd.storage.memory import Budget
+from aiordd.storage.memory import MemoryPool
 
 # In `Workspace.cuts`, beside the block's segments: the frames inside a packed block, and a streamed result's.
 PACKED, STREAMED = -1, -2
@@ -63,22 +63,32 @@ class SpillFile(FrameFile):
 
 @dataclass
 class Workspace:
+    """One task's share of its worker: the blocks that it reads and writes, spill files and memory."""
+
     store: BlockStore
-    budget: Budget
+    memory_pool: MemoryPool
     metrics: Metrics
     output_name: str
     # The blocks with records for this task, in map order, by shuffle or cached node and partition.
     inputs: Mapping[tuple[int, int], Sequence[Sequence[Any]]]
+    # The segments that make up each partition of each shuffle.
+    segments: Mapping[tuple[int, int], Sequence[int]]
     # The records in each frame, by segment: in the run that this one repeats, and in this one.
     earlier_cuts: Mapping[int, Sequence[int]]
     cuts: defaultdict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
     # For each source, which of the filled inputs its store will give next, and the frames.
     _reading: dict[int, tuple[int, AsyncGenerator[bytes | None, None]]] = field(default_factory=dict)
 
+    @staticmethod
+    def of(task: Any) -> "Workspace":
+        """Only a task in a worker has one."""
+        workspace: Workspace = task.workspace
+        return workspace
+
     def create_output(self, segments: int) -> BlockWriter:
         return self.store.create(self.output_name, segments)
 
-    def finish_output(self, block: BlockWriter) -> Output:
+    def finish_output(self, block: BlockWriter) -> MapStatus:
         return block.finish(pack_cuts(self.cuts))
 
     def spill_file(self) -> SpillFile:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement, tostring
 
+from aiordd.watching.describing import shortened
 from aiordd.watching.info import StageInfo, StepInfo, line_of
-from aiordd.watching.outline import shortened
 from aiordd.watching.plan_text import counted
 
 COLOURS = ["#3b7dd8", "#1f9d8a", "#9467d6", "#d9822b", "#c9558f", "#6b9a2f"]

@@ -15,8 +15,9 @@ from operator import attrgetter
 from time import time
 from typing import Literal, NamedTuple, TypeAlias
 
-from aiordd.core.errors import Origin, redact
+from aiordd.core.errors import CallSite, redact
 from aiordd.core.task import Metrics
+from aiordd.planner.plan import StageKind
 
 # Only a stage is "waiting", "reused" or "skipped". Only a task is "lost", with its worker or its input.
 State: TypeAlias = Literal[
@@ -38,7 +39,7 @@ def presentable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def line_of(origin: Origin) -> str:
+def line_of(origin: CallSite) -> str:
     return presentable(f"{os.path.basename(origin.file)}:{origin.line}") if origin.file else ""
 
 
@@ -58,7 +59,7 @@ class Failure(NamedTuple):
 class StepInfo(NamedTuple):
     """A call that the user wrote, such as `map`."""
 
-    origin: Origin
+    origin: CallSite
     # "workers", "loop" or "threads"; empty where this stands for steps that were left out.
     on: str
     function: str | None = None
@@ -101,10 +102,10 @@ class TaskInfo(_Work):
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class StageInfo(_Work):
-    """The steps between two shuffles or caches. `parents` are the ids of the stages that it reads."""
+    """Steps that one task runs together. `parents` are the ids of the stages that it needs."""
 
     id: int
-    kind: Literal["shuffle", "cache", "result"]
+    kind: StageKind
     # None until the input has been listed.
     partitions: int | None
     steps: Sequence[StepInfo] = field(repr=False)
@@ -131,7 +132,7 @@ class JobInfo(_Work):
     """One awaited action. `name` is its RDD's, and `origin` is the call and its line."""
 
     id: int
-    origin: Origin
+    origin: CallSite
     name: str | None
     group: str | None
     failure: Failure | None = None

@@ -5,22 +5,30 @@ from __future__ import annotations
 import asyncio
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from aiordd.core.errors import _BLAME, BlockLostError, GivenBackError, JobCancelledError, WorkerLostError, log
-from aiordd.core.node import Node
+from aiordd.core.errors import (
+    _CALL_SITE,
+    BlockLostError,
+    GivenBackError,
+    JobCancelledError,
+    WorkerLostError,
+    log,
+)
 from aiordd.core.task import Metrics
+from aiordd.planner.plan import PhysicalStage
+from aiordd.watching.describing import stage_info
 from aiordd.watching.info import Failure, JobInfo, StageInfo, State, TaskInfo, line_of, presentable, total
-from aiordd.watching.outline import outline
+from aiordd.watching.monitor import Monitor
 
 if TYPE_CHECKING:
-    from aiordd.watching.monitor import Monitor
     from aiordd.watching.tracing import JobTrace
 
 _STEPS_KEPT = 41
 _SUM_EVERY = 16
+_KEEP_BLOCKS = ("shuffle", "cache")
 _STOPS = (asyncio.CancelledError, JobCancelledError, GivenBackError)
 
 
@@ -32,9 +40,9 @@ def _state_after(error: BaseException | None) -> State:
 
 def _failure_of(error: BaseException) -> Failure:
     kind = presentable((WorkerLostError if isinstance(error, WorkerLostError) else type(error)).__name__)
-    if (blame := vars(error).get(_BLAME)) is None:
+    if (where := vars(error).get(_CALL_SITE)) is None:
         return Failure(kind)
-    origin, partition, path = blame
+    origin, partition, path = where
     step = presentable(origin.name) + (f" at {line_of(origin)}" if origin.file else "")
     return Failure(kind, step, partition, path and presentable(path))
 
@@ -66,13 +74,13 @@ class TaskWatch:
 
 
 class JobWatch:
+    """Keeps one `JobInfo` current. It is told everything, and can change nothing in the job."""
+
     def __init__(self, monitor: Monitor, job: JobInfo) -> None:
         self._monitor = monitor
         self._job = job
         self._stages: dict[int, StageInfo] = {}
         self._failed_task: TaskInfo | None = None
-        # Only while the job runs, when the scheduler holds the node too.
-        self._request: tuple[Node[Any], int, Callable[[int], int]] | None = None
         self._trace: JobTrace | None = None
         if "opentelemetry.trace" in sys.modules:
             from aiordd.watching import tracing
@@ -81,48 +89,20 @@ class JobWatch:
         monitor.publish("job_started", job)
         self._log(logging.DEBUG, "started")
 
-    def planned(
-        self, node: Node[Any], stage_id: int, partitions: int, finished: Callable[[int], int]
-    ) -> None:
-        """The job asks for `partitions` of `node`, as result stage `stage_id`. `take` does so repeatedly.
-
-        A shuffle's stage has its dependency's id, and a cache's stage has its node's. `finished` gives how
-        many of a stage's partitions exist.
-        """
-        self._request = node, stage_id, finished
-        stages = outline(node, stage_id, finished, _STEPS_KEPT)
-        stages[-1].partitions = partitions
-        for stage in stages:
-            if stage.id not in self._stages:
-                self._add(stage, finished)
-
-    def _add(self, stage: StageInfo, finished: Callable[[int], int]) -> None:
-        if stage.kind != "result":
-            stage._finished = finished
-        self._stages[stage.id] = stage
-        self._job.stages.append(stage)
-
-    def _add_recomputed(self, stage_id: int) -> None:
-        """A block was lost or evicted, so stages run that lie behind one that was to be reused."""
-        assert self._request is not None
-        node, result_id, finished = self._request
-        for stage in outline(node, result_id, lambda _: 0, _STEPS_KEPT):
-            if (known := self._stages.get(stage.id)) is None:
-                stage.state = "reused"
-                self._add(stage, finished)
-            else:
-                known.parents = stage.parents
-        if stage_id not in self._stages:  # Its node has been unpersisted since.
-            blank = StageInfo(
-                id=stage_id, kind="cache", state="waiting", partitions=None, steps=(), parents=()
-            )
-            self._add(blank, finished)
+    def planned(self, stages: Sequence[PhysicalStage], finished: Callable[[int], int]) -> None:
+        """A job may be planned again: `take` asks for more partitions, or a block must be made anew."""
+        for physical in stages:
+            if (known := self._stages.get(physical.id)) is None:
+                self._stages[physical.id] = stage = stage_info(physical, _STEPS_KEPT)
+                self._job.stages.append(stage)
+                if stage.kind in _KEEP_BLOCKS:
+                    stage._finished = finished
+            elif physical.parents:
+                known.parents = physical.parents
 
     def task_started(
         self, stage_id: int, partition: int, attempt: int, worker: str, metrics: Callable[[], Metrics]
     ) -> TaskWatch:
-        if stage_id not in self._stages:
-            self._add_recomputed(stage_id)
         stage, now = self._stages[stage_id], time()
         if stage.state != "running":
             stage.state, stage.started, stage.ended = "running", stage.started or now, None
@@ -153,7 +133,7 @@ class JobWatch:
             self._failed_task = task
             self._log(logging.DEBUG, f"had a task {task.state}: {task.failure}")
         elif task.state == "succeeded" and self._job.ended is None:
-            if stage.kind == "result":
+            if stage.kind not in _KEEP_BLOCKS:
                 stage._finished = min(stage.finished + 1, stage.partitions or 0)
             if not stage._running and stage.finished == stage.partitions:
                 self._end_stage(stage, "succeeded")
@@ -167,7 +147,6 @@ class JobWatch:
     def ended(self, error: BaseException | None) -> None:
         """`error` is a CancelledError or a JobCancelledError if the job was stopped."""
         job, culprit = self._job, self._failed_task
-        self._request = None
         job.state = _state_after(error)
         if error is not None and job.state == "failed":
             job.failure = _failure_of(error)

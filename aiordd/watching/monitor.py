@@ -6,13 +6,10 @@ from collections.abc import Sequence
 from operator import attrgetter
 from time import time
 
-from aiordd.core.errors import Origin
+from aiordd.core.errors import CallSite
 from aiordd.watching.events import Backlog, Event, EventStream, Kind
 from aiordd.watching.info import JobInfo, StageInfo, TaskInfo, WorkerInfo, presentable
-from aiordd.watching.job_watch import JobWatch, TaskWatch
 from aiordd.watching.progress import Bars, wants_bars
-
-__all__ = ["JobWatch", "Monitor", "TaskWatch"]
 
 _JOBS_KEPT = 100
 _STAGES_KEPT = 10_000
@@ -22,6 +19,8 @@ _DEPARTURES_KEPT = 20
 
 
 class Monitor:
+    """A context's jobs, workers and listeners. It holds no node, record or exception."""
+
     def __init__(self, progress: bool | None) -> None:
         self.workers: dict[str, WorkerInfo] = {}
         self.departed: deque[WorkerInfo] = deque(maxlen=_DEPARTURES_KEPT)
@@ -53,14 +52,14 @@ class Monitor:
             for backlog in self._backlogs.copy():  # The garbage collector may remove one.
                 backlog.add(event)
 
-    def job_started(self, origin: Origin, group: str | None, name: str | None) -> JobWatch:
+    def job_started(self, origin: CallSite, group: str | None, name: str | None) -> JobInfo:
         """Called in the awaiter's contextvars. `name` is that of the RDD."""
         name, group = name and presentable(name), group and presentable(group)
         job = JobInfo(id=next(self._ids), started=time(), origin=origin, name=name, group=group)
         self._running[job.id] = job
         if self._bars is not None:
             self._bars.wake()
-        return JobWatch(self, job)
+        return job
 
     def job_ended(self, job: JobInfo) -> None:
         del self._running[job.id]

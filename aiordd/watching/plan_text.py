@@ -6,10 +6,16 @@ from typing import Any
 from aiordd.core.dependency import ShuffleDependency
 from aiordd.core.lineage import dependencies_of, parents_first
 from aiordd.core.node import Node
+from aiordd.watching.describing import step_of
 from aiordd.watching.info import StageInfo, line_of
-from aiordd.watching.outline import step_of
 
-PURPOSES = {"shuffle": "writes a shuffle", "cache": "fills a cache", "result": "gives the result"}
+PURPOSES = {
+    "shuffle": "writes a shuffle",
+    "cache": "fills a cache",
+    "sample": "samples keys for a sort",
+    "count": "counts records to number them",
+    "result": "gives the result",
+}
 
 
 def counted(count: int, noun: str) -> str:
@@ -40,17 +46,17 @@ def plan_text(stages: Sequence[StageInfo]) -> str:
 def lineage_text(root: Node[Any]) -> str:
     """Nodes refer to each other by number. Indenting would make the text grow with depth squared."""
     nodes = parents_first(root)[::-1]
-    numbers = {node.ledger.id: number for number, node in enumerate(nodes, 1)}
+    numbers = {node.node_state.id: number for number, node in enumerate(nodes, 1)}
     lines = []
     for node in nodes:
-        ledger = node.ledger
-        facts = [f"[{numbers[ledger.id]}] {step_of(node)} {line_of(ledger.origin)}".rstrip()]
-        if ledger.partitions is not None:
-            facts.append(counted(len(ledger.partitions), "partition"))
-        if ledger.level:
-            facts.append(f"persisted ({ledger.level})")
+        node_state = node.node_state
+        facts = [f"[{numbers[node_state.id]}] {step_of(node)} {line_of(node_state.origin)}".rstrip()]
+        if node_state.partitions is not None:
+            facts.append(counted(len(node_state.partitions), "partition"))
+        if node_state.level:
+            facts.append(f"persisted ({node_state.level})")
         if sources := [
-            "shuffle of " * isinstance(link, ShuffleDependency) + f"[{numbers[link.parent.ledger.id]}]"
+            "shuffle of " * isinstance(link, ShuffleDependency) + f"[{numbers[link.parent.node_state.id]}]"
             for link in dependencies_of(node)
         ]:
             facts.append("from " + " and ".join(sources))

@@ -10,15 +10,14 @@ from benchmarks.probe import note
 
 async def simulate(workers, tasks):
     """Half of the tasks map, and prefer one host of four workers. The rest reduce."""
-    from aiordd.scheduler.graph import Job, Plan, Stage
-    from aiordd.scheduler.machine import Deliver, Launch, Machine
-    from aiordd.scheduler.placement import Worker
+    from aiordd.scheduler.graph import Job, Stage, TaskRequirements, WorkerState
+    from aiordd.scheduler.state import Deliver, Launch, SchedulerState
 
-    machine, hosts, half = Machine(), max(workers // 4, 1), tasks // 2
+    machine, hosts, half = SchedulerState(), max(workers // 4, 1), tasks // 2
     for number in range(workers):
-        machine.add_worker(Worker(str(number), [f"host{number % hosts}"]))
-    maps = Stage(0, half, lambda index, job: Plan(hosts=[f"host{index % hosts}"]))
-    job = Job(Stage(1, half, lambda index, job: Plan([maps.whole])))
+        machine.add_worker(WorkerState(str(number), [f"host{number % hosts}"]))
+    maps = Stage(0, half, lambda index, job: TaskRequirements(hosts=[f"host{index % hosts}"]))
+    job = Job(Stage(1, half, lambda index, job: TaskRequirements([maps.barrier])))
     running, delivered, longest = deque(), 0, 0.0
     started = perf_counter()
     machine.add_job(job)
@@ -30,7 +29,7 @@ async def simulate(workers, tasks):
             machine.finished(running.popleft(), "block")
         for command in machine.advance():
             if isinstance(command, Launch):
-                running.append(command.run)
+                running.append(command.attempt)
             delivered += isinstance(command, Deliver)
         longest = max(longest, perf_counter() - began)
     note("per task µs", (perf_counter() - started) / tasks * 1e6)
@@ -38,7 +37,7 @@ async def simulate(workers, tasks):
     return delivered
 
 
-def cluster(workers, tasks):
+def pool(workers, tasks):
     inputs = [Count(workers, grows=False), Count(tasks)]
     about = f"{workers:,} workers, {tasks:,} tasks"
     return Workload(f"{workers}x{tasks}", inputs, {"machine": simulate}, about, compare="per task µs")
@@ -46,7 +45,7 @@ def cluster(workers, tasks):
 
 SUITE = Suite(
     "The state machine alone, in µs for each task.",
-    [cluster(10, 1000), cluster(100, 10_000), cluster(1000, 10_000), cluster(1000, 100_000)],
+    [pool(10, 1000), pool(100, 10_000), pool(1000, 10_000), pool(1000, 100_000)],
     subject=Engine("aiordd", "machine", start_nothing),
     repeats=2,
 )

@@ -6,8 +6,8 @@
                                                 |
                                             node actor <-socket pair-> worker process
 
-The gateway is a child of the service, and is Ray's driver. A driver takes signal handlers, opens ports,
-blocks while it connects and exits when the cluster's head is lost, so the service must not be one.
+The gateway is a child of the driver, and is Ray's driver. A driver takes signal handlers, opens ports,
+blocks while it connects and exits when the cluster's head is lost, so the driver must not be one.
 
 Each node has one actor, which keeps the same worker processes as the process executor and serves the
 block files that they write. So a worker can be signalled or killed, and its finished blocks survive.

@@ -1,4 +1,4 @@
-"""The service's picture of the cluster: its nodes and their workers, as the gateway reports them."""
+"""The driver's picture of the cluster: its nodes and their workers, as the gateway reports them."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from typing import Any
 
 from aiordd.core.errors import WorkerLostError, log
 from aiordd.core.lifetimes import stop
-from aiordd.core.node import new_id
+from aiordd.core.node_state import new_id
 from aiordd.executors import wire
 from aiordd.executors.base import Link, Listener, Message
 from aiordd.executors.processes import WorkerProcess
@@ -83,7 +83,7 @@ def _with_advice(packed: list[Any]) -> list[Any]:
     return pack_error(error)
 
 
-class Cluster:
+class RayCluster:
     def __init__(self, request: messages.Request, timeout: float, listener: Listener) -> None:
         self.members: dict[str, Member] = {}
         self._request = request

@@ -57,7 +57,7 @@ class _Post:
             await self.actor.deliver.remote(mail)
 
 
-class Driver:
+class RayDriver:
     def __init__(self, request: messages.Request, service: asyncio.StreamWriter) -> None:
         self._request = request
         self._service = service
@@ -143,7 +143,7 @@ class Driver:
         async def collect() -> None:
             while True:
                 self._write(await actor.take.remote())
-                # If the service has died, the node must live on to remove its blocks.
+                # If the driver has died, the node must live on to remove its blocks.
                 with contextlib.suppress(ConnectionError):
                     await self._service.drain()
 

@@ -11,11 +11,12 @@ from types import ModuleType
 from typing import Any
 
 from aiordd.core.arguments import positive_number
+from aiordd.core.builtin_node import traits
 from aiordd.core.errors import ContextError, redact
 from aiordd.executors.base import Executor, Listener, Settings
 from aiordd.executors.local import hash_identity
 from aiordd.executors.ray import paths
-from aiordd.executors.ray.cluster import Cluster, Member, NodeLost
+from aiordd.executors.ray.cluster import Member, NodeLost, RayCluster
 from aiordd.executors.ray.messages import Request
 from aiordd.storage.blocks import Block
 
@@ -66,7 +67,7 @@ class RayExecutor(Executor):
             self._runtime_env["py_modules"] = [_path_of(module) for module in modules]
         self._timeout = positive_number("timeout", timeout)
         self._contexts = 0
-        self._cluster: Cluster
+        self._cluster: RayCluster
 
     def _request(self, settings: Settings) -> Request:
         ray = sys.modules.get("ray")
@@ -86,7 +87,7 @@ class RayExecutor(Executor):
             raise ContextError("this RayExecutor is in use by another Context; make one for each")
         # Ray admits only nodes with the driver's version of Python.
         self.hash_identity = f"{hash_identity()}/{settings.hash_seed}"
-        self._cluster = Cluster(self._request(settings), self._timeout, listener)
+        self._cluster = RayCluster(self._request(settings), self._timeout, listener)
         await self._cluster.start()
 
     async def close(self) -> None:
@@ -112,7 +113,7 @@ class RayExecutor(Executor):
             self._cluster.tell(member, "discard", names)
 
     async def admit(self, node: Any) -> None:
-        if node.on == "loop" or not (local := getattr(node, "local_paths", ())):
+        if node.on == "loop" or not (local := traits(node).local_paths):
             return
         expected = await asyncio.to_thread(paths.landmarks, local[:: 1 + len(local) // _PATHS_CHECKED])
         members = list(self._cluster.members.values())

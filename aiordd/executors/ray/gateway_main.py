@@ -34,7 +34,7 @@ def _knock(address: str) -> None:
 
 
 async def _orphaned() -> None:
-    # The service's forked children may keep its end of the socket open.
+    # The driver's forked children may keep its end of the socket open.
     parent = os.getppid()
     while os.getppid() == parent:
         await asyncio.sleep(0.5)
@@ -50,9 +50,9 @@ async def _serve(connection: socket.socket) -> None:
         nonlocal driver
         try:
             await asyncio.to_thread(_knock, request.address)
-            from aiordd.executors.ray.driver import Driver
+            from aiordd.executors.ray.driver import RayDriver
 
-            connecting = Driver(request, writer)
+            connecting = RayDriver(request, writer)
             await connecting.connect()
             driver = connecting
             await driver.watch()

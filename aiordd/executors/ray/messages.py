@@ -1,18 +1,18 @@
-"""What passes between the service, the gateway and the nodes. A node goes by the id of its store."""
+"""What passes between the driver, the gateway and the nodes. A node goes by the id of its store."""
 
 from typing import Any, NamedTuple
 
 from aiordd.core.errors import redact
 from aiordd.executors.base import Settings
 
-# The service to the gateway: [CONNECT, a pickled Request], [DISCONNECT].
+# The driver to the gateway: [CONNECT, a pickled Request], [DISCONNECT].
 CONNECT, DISCONNECT = "connect", "disconnect"
-# The service to a node: [SEND, store, worker, message], [CALL, store, call id or None, method, arguments].
+# The driver to a node: [SEND, store, worker, message], [CALL, store, call id or None, method, arguments].
 SEND, CALL = "send", "call"
-# The gateway to the service: [NODE_UP, store, hosts, cores], [NODE_DOWN, store], which nodes also hear,
+# The gateway to the driver: [NODE_UP, store, hosts, cores], [NODE_DOWN, store], which nodes also hear,
 # [UNUSABLE, reason] for a node, [READY] once all have been tried, and [FAILED, reason] if it cannot connect.
 NODE_UP, NODE_DOWN, UNUSABLE, READY, FAILED = "up", "down", "unusable", "ready", "failed"
-# A node to the service: [JOINED, store, worker, pid], [SAID, worker, message],
+# A node to the driver: [JOINED, store, worker, pid], [SAID, worker, message],
 # [LEFT, worker, reason, culprit], [ANSWER, call id, result, packed error].
 JOINED, SAID, LEFT, ANSWER = "joined", "said", "left", "answer"
 

@@ -71,7 +71,7 @@ class _NodeWorker(WorkerProcess):
 
 
 class _Node(ProcessExecutor):
-    """The process executor, with the service's listener at the other end of a relay."""
+    """The process executor, with the driver's listener at the other end of a relay."""
 
     def __init__(self, store: str, settings: Settings, follows_folder: bool) -> None:
         super().__init__()
@@ -85,7 +85,7 @@ class _Node(ProcessExecutor):
         self._workers: dict[str, _NodeWorker] = {}
         self._arriving: dict[str, list[bytes]] = {}
         self._actors: dict[str, Any] = {}
-        # By the store that they wait for; None for the service's calls.
+        # By the store that they wait for; None for the driver's calls.
         self._tasks: dict[str | None, set[asyncio.Task[Any]]] = {}
 
     def spawn(self, settings: Settings) -> WorkerProcess:
@@ -155,7 +155,7 @@ class _Node(ProcessExecutor):
             return None
         return answer
 
-    # What the service calls.
+    # What the driver calls.
 
     async def _answer(self, call_id: int | None, method: str, arguments: list[Any]) -> None:
         result = failure = None

@@ -1,0 +1,1 @@
+"""Turns functions into expression trees, and a run of steps into one loop."""

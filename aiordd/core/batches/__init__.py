@@ -1,0 +1,1 @@
+"""Batches: the runs of records that move between steps, and what keeps them apart."""

@@ -1,0 +1,1 @@
+"""The async shell round the scheduler: jobs, task attempts and connections to workers."""

@@ -1,0 +1,63 @@
+"""The driver's side of the conversation with one worker."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from typing import Any, Protocol
+
+from aiordd.core.errors import WorkerLostError
+from aiordd.executors import wire
+from aiordd.executors.base import Link
+
+
+class _Attempt(Protocol):
+    def serve(self, stream: wire.Outgoing, kind: int, *fields: Any) -> None: ...
+
+    def fail(self, error: BaseException) -> BaseException: ...
+
+
+class Crash(WorkerLostError):
+    def __init__(self, reason: str, at_fault: bool) -> None:
+        super().__init__(f"a worker {reason}")
+        self.reason = reason
+        self.at_fault = at_fault
+
+
+class Connection(wire.Peer):
+    """Passes one worker's requests to the attempts that they belong to, and its death to all of them."""
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link.send)
+        self.link = link
+        self.attempts: dict[int, _Attempt] = {}
+        self.gone: str | None = None
+
+    def open(self, attempt: _Attempt, request: Any, window: int) -> wire.Incoming:
+        if self.gone is not None:
+            raise Crash(self.gone, at_fault=False)
+        stream = wire.Incoming(self, request, window)
+        self.attempts[stream.id] = attempt
+        stream.ended.add_done_callback(lambda _: self.attempts.pop(stream.id))
+        return stream
+
+    def serve(self, stream: wire.Outgoing, request: Any) -> None:
+        self.attempts[request[0]].serve(stream, *request[1:]) if request[0] in self.attempts else stream.end()
+
+    def on_close(self, stream: wire.Incoming) -> None:
+        self.link.interrupt(stream.id, stream.ended)
+
+    def on_other(self, kind: int, *fields: Any) -> None:
+        if kind == wire.PRINT:
+            print(fields[1], end="", file=getattr(sys, fields[0]), flush=True)
+        else:
+            record = logging.makeLogRecord(fields[0])
+            if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
+                logger.handle(record)
+
+    def lost(self, reason: str, culprit: int | None) -> None:
+        self.gone = reason
+        guilty = self.attempts.get(culprit or 0)
+        for stream in list(self.incoming.values()):
+            attempt = self.attempts[stream.id]
+            stream.end(attempt.fail(Crash(reason, at_fault=culprit is None or attempt is guilty)))

@@ -1,0 +1,1 @@
+"""Makes output all or nothing."""

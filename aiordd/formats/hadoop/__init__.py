@@ -1,0 +1,1 @@
+"""Hadoop's SequenceFile, with its codecs and types."""

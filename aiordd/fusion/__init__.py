@@ -1,1 +1,0 @@
-"""Compiles a run of plain steps, and what consumes it, into one loop."""

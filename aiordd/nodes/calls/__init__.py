@@ -1,0 +1,1 @@
+"""Steps whose calls overlap: async functions and threads."""

@@ -1,0 +1,1 @@
+"""Nodes that read or write: sources, files, caches and checkpoints."""

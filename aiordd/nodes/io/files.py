@@ -1,0 +1,133 @@
+"""A dataset read from files through an InputFormat: the job of Spark's HadoopRDD."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import repeat
+from typing import Any, TypeVar
+
+from aiordd.core.batches.streams import Batches
+from aiordd.core.builtin_node import BuiltinNode
+from aiordd.core.errors import log
+from aiordd.core.lifetimes import close_quietly
+from aiordd.core.lineage import partitions_of
+from aiordd.core.node_state import Partition
+from aiordd.core.task import InputFile, TaskContext
+from aiordd.formats.input import FileSplit, InputFormat
+from aiordd.fs.addresses import Address
+from aiordd.fs.filesystems import KB, MB, File
+from aiordd.fs.listing import list_files
+from aiordd.fs.requests import for_each
+from aiordd.nodes.io.file_partitions import FilePartition, default_count, partitions_for
+
+T = TypeVar("T")
+
+_SMALL_FILE, _FETCHED_BYTES = 128 * KB, 4 * MB
+
+
+class SplitsNode(BuiltinNode[T]):
+    """Reads FilePartitions. Subclasses say what they are."""
+
+    def __init__(self, addresses: Sequence[Address], input_format: InputFormat[Any], with_path: bool = False):
+        self.input_format = input_format
+        self.with_path = with_path
+        self.local_paths = [str(address) for address in addresses if address.is_local]
+        if any(address.in_process for address in addresses):
+            self.on = "loop"
+
+    @property
+    def indeterminate(self) -> bool:
+        return False
+
+    def estimated_size(self, parents: Sequence[int]) -> int:
+        return sum(
+            piece.length for p in partitions_of(self) for piece in p.splits if isinstance(piece, FileSplit)
+        )
+
+    async def preferred_locations(self, split: FilePartition) -> Sequence[str]:
+        hosts = Counter(host for piece in split.splits for host in getattr(piece, "hosts", ()))
+        return [host for host, _ in hosts.most_common(3)]
+
+    async def compute_batches(self, split: FilePartition, task: TaskContext) -> Batches[T]:
+        for pieces in _fetched_together(split.splits):
+            for piece in await _with_small_files_fetched(pieces):
+                if isinstance(piece, FileSplit):
+                    task.input_file = InputFile(piece.file.path, piece.start, piece.length)
+                batches = self.input_format.read_batches(piece, task)
+                try:
+                    async for batch in batches:
+                        task.metrics.records_read += len(batch)
+                        yield list(zip(repeat(piece.path), batch)) if self.with_path else batch  # type: ignore[arg-type]
+                        del batch
+                finally:
+                    await close_quietly(batches)
+                if isinstance(piece, FileSplit):
+                    task.metrics.bytes_read += piece.length
+
+
+class FilesNode(SplitsNode[T]):
+    def __init__(
+        self,
+        addresses: Sequence[Address],
+        input_format: InputFormat[Any],
+        min_partitions: int | None,
+        parallelism: int,
+        *,
+        recursive: bool = False,
+        ignore_missing: bool = False,
+        ignore_empty_splits: bool = True,
+        with_path: bool = False,
+    ) -> None:
+        super().__init__(addresses, input_format, with_path)
+        self._addresses = addresses
+        self._min_partitions = min_partitions
+        self._parallelism = parallelism
+        self._recursive = recursive
+        self._ignore_missing = ignore_missing
+        self._drops_empty = ignore_empty_splits and not input_format.reads_empty_files
+
+    async def get_partitions(self) -> Sequence[Partition]:
+        files = [file for found in await for_each(self._list, self._addresses) for file in found]
+        wanted = self._min_partitions or default_count(sum(f.size for f in files), self._parallelism)
+        splits = await self.input_format.get_splits(files, wanted)
+        if self.with_path and not all(hasattr(split, "path") for split in splits):
+            raise TypeError("with_path=True needs splits that have a path, as FileSplits do")
+        if self._drops_empty:
+            splits = [s for s in splits if not isinstance(s, FileSplit) or s.length or not s.file.seekable]
+        return await partitions_for(splits, wanted, self._parallelism)
+
+    async def _list(self, address: Address) -> list[File]:
+        files = await list_files(await address.locate(), recursive=self._recursive)
+        if files is None:
+            if not self._ignore_missing:
+                raise FileNotFoundError(
+                    f"no file matches {address}. Give several paths as a list; if this one may be absent, "
+                    "pass ignore_missing=True."
+                )
+            log.warning("no file matches %s, so nothing is read from it", address)
+        return files or []
+
+
+def _fetched_together(splits: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    """Few at first, for a reader that wants only some records."""
+    largest = min(max(split.length for split in splits), _SMALL_FILE) if len(splits) > 1 else 0
+    start, count = 0, 16
+    while start < len(splits):
+        yield splits[start : start + count]
+        start, count = start + count, min(8 * count, _FETCHED_BYTES // (largest + KB))
+
+
+async def _with_small_files_fetched(splits: Sequence[Any]) -> Sequence[Any]:
+    """Fetches a packed partition's small files together, since waiting for each would dominate."""
+    if len(splits) == 1:
+        return splits
+    system, fetched = splits[0].file.system, list(splits)
+    small = {
+        i: s.file for i, s in enumerate(splits) if s.file.system is system and 0 < s.file.size <= _SMALL_FILE
+    }
+    try:
+        contents = await system.read_whole(list(small.values()))
+    except Exception:  # Read one by one, the file at fault fails in its turn.
+        return splits
+    for (i, file), content in zip(small.items(), contents, strict=True):
+        fetched[i] = FileSplit(file.holding(content), *splits[i][1:])
+    return fetched

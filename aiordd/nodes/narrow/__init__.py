@@ -1,0 +1,1 @@
+"""Nodes whose partitions each read a few of their parents', in the same task."""

@@ -1,0 +1,1 @@
+"""Nodes that write or read a shuffle."""

@@ -1,0 +1,69 @@
+"""The map side of a shuffle."""
+
+from contextlib import aclosing
+from typing import Any
+
+from aiordd.compiler.fused_loop import Sink
+from aiordd.core.batches.streams import Batches
+from aiordd.core.dependency import ShuffleDependency
+from aiordd.core.node import Node
+from aiordd.core.node_state import Partition
+from aiordd.core.partitioner import Partitioner
+from aiordd.core.task import TaskContext
+from aiordd.nodes.narrow.steps import feed
+from aiordd.nodes.unary import Unary
+from aiordd.nodes.wide.map_side import combined_pairs
+from aiordd.nodes.wide.packed import unpacked
+from aiordd.shuffle.bucket_writer import BucketWriter
+from aiordd.shuffle.encoding import encoder
+from aiordd.shuffle.partitioning import ShufflePartitioner, SkipAggregationProbe
+from aiordd.storage.blocks import MapStatus
+from aiordd.storage.workspace import Workspace
+
+
+class ShuffleWriter(Unary[MapStatus]):
+    """Its one record is the block that it wrote. It reads `packed`, if given, for the shuffle's parent."""
+
+    def __init__(
+        self, dependency: ShuffleDependency, segmenter: Partitioner, packed: Node[Any] | None
+    ) -> None:
+        super().__init__(packed or dependency.parent)
+        self.reads_packed = packed is not None
+        self.fuses = packed is None
+        self.target = segmenter
+        self.aggregator = dependency.map_side_aggregator
+        self.serializer = dependency.serializer
+
+    async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[MapStatus]:
+        count = self.target.num_partitions
+        with Workspace.of(task).create_output(count) as block:
+
+            def write(segment: int, frame: bytes, records: int) -> None:
+                block.write(segment, frame)
+                Workspace.of(task).cuts[segment].append(records)
+                task.metrics.records_written += records
+                task.metrics.bytes_written += len(frame)
+
+            scatter = BucketWriter(
+                count, 2, write, task, encoder(self.serializer), Workspace.of(task).earlier_cuts
+            )
+            await self._partition(ShufflePartitioner(scatter, self.target, task), split, task)
+            await scatter.finish()
+            output = Workspace.of(task).finish_output(block)
+        yield [output]
+
+    async def _partition(self, partitioner: ShufflePartitioner, split: Partition, task: TaskContext) -> None:
+        if self.reads_packed:
+            incoming = unpacked(self.parent, self.serializer, split, task)
+        elif (aggregator := self.aggregator) is not None:
+            # A lone value can stand for a combined one only if nothing has to be made of it first.
+            probe = SkipAggregationProbe(partitioner, task) if aggregator.create_combiner is None else None
+            incoming = combined_pairs(self.parent, aggregator, split, task, probe)
+        else:
+            async with aclosing(feed(self.parent, split, task, Sink("buckets", partitioner))) as slices:
+                async for _ in slices:
+                    await partitioner.catch_up()
+            return
+        async with aclosing(incoming):
+            async for pairs in incoming:
+                await partitioner.add(pairs)

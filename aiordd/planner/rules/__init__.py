@@ -1,0 +1,1 @@
+"""One file for each rule. `planner/planning.py` has their order."""
