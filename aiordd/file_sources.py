@@ -20,7 +20,8 @@ from aiordd.formats.parquet.reader import ParquetInputFormat
 from aiordd.formats.pickles import PickleInputFormat
 from aiordd.formats.text import TextInputFormat
 from aiordd.fs.addresses import Address, PathLike, StorageOptions
-from aiordd.nodes.io.checkpointed import CheckpointNode, InputFiles
+from aiordd.nodes.io.checkpointed import CheckpointNode
+from aiordd.nodes.io.files import FilesNode
 from aiordd.rdd import RDD
 
 T = TypeVar("T")
@@ -52,6 +53,8 @@ def _reading(rdd: RDD[T], *settings: object) -> RDD[T]:
 
 
 class FileSources:
+    """A part of Context. Each method checks its arguments and builds a node; none reads data."""
+
     default_parallelism: int
     _storage_options: Mapping[str, Any]
 
@@ -106,7 +109,7 @@ class FileSources:
         given: Any = path if many else [path]
         paths = list(given)
         addresses = [Address(each, self._storage_options, storage_options) for each in paths]
-        node: Node[Any] = InputFiles(
+        node: Node[Any] = FilesNode(
             addresses,
             input_format,
             None if min_partitions is None else whole_number("min_partitions", min_partitions),
@@ -256,8 +259,8 @@ class FileSources:
         >>> await ctx.binary_files("blobs").values().collect()
         [b'hi\\n']
         """
-        blobs = BinaryFilesInputFormat(decompress, max_record_size)
-        return _reading(self.hadoop_file(path, blobs, min_partitions, **options), decompress)
+        contents = BinaryFilesInputFormat(decompress, max_record_size)
+        return _reading(self.hadoop_file(path, contents, min_partitions, **options), decompress)
 
     def binary_records(
         self,

@@ -17,6 +17,7 @@ import struct
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from enum import Enum
 from itertools import chain, islice
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -27,20 +28,20 @@ import cloudpickle
 from aiordd.actions.statistics import Stats
 from aiordd.core.application import is_application
 from aiordd.core.dependency import Aggregator, KeyOrdering, ShuffleDependency
-from aiordd.core.errors import CallSite, ShippingError
 from aiordd.core.lineage import parents_of
 from aiordd.core.node import Dependency, Node
 from aiordd.core.pacing import Pacer
 from aiordd.core.partitioner import HashPartitioner, RangePartitioner
+from aiordd.formats.checkpoints import NO_SITE, travels
 from aiordd.formats.input import FileSplit
 from aiordd.formats.text import TextInputFormat
 from aiordd.fs.filesystems import File
-from aiordd.nodes.io.checkpointed import CheckpointNode, InputFiles
+from aiordd.nodes.io.checkpointed import CheckpointNode
 from aiordd.nodes.io.file_partitions import FilePartition
+from aiordd.nodes.io.files import FilesNode
 from aiordd.shipping.broadcast import Broadcast
 from aiordd.shipping.functions import names_in
 from aiordd.shipping.resource import Resource
-from aiordd.shipping.serialized_node import SerializedNode
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 # Their state says what is running, not what will be computed.
@@ -70,7 +71,7 @@ def is_engines(kind: type | FunctionType) -> bool:
 class Digest:
     """Sums up what it is given in `hex`. On the way it notes file `sources` and the application's `classes`.
 
-    A node counts as the call that made it: the method's name and `ledger.arguments`, parents included.
+    A node counts as the call that made it: the method's name and `NodeState.arguments`, parents included.
     """
 
     def __init__(self, known: Iterable[Node[Any]] = ()) -> None:
@@ -78,11 +79,11 @@ class Digest:
         # Holds the objects too, so that their ids are not used again.
         self._seen: dict[int, tuple[int, object]] = {id(n): (i, n) for i, n in enumerate(known)}
         self._pacer = Pacer()
-        self._origin = CallSite("checkpoint", "", 0)
+        self._origin = NO_SITE
         # The names in the application's code, and its modules with the names already taken from each.
         self._names: set[str] = set()
         self._modules: dict[ModuleType, set[str]] = {}
-        self.sources: list[InputFiles[Any] | CheckpointNode[Any]] = []
+        self.sources: list[FilesNode[Any] | CheckpointNode[Any]] = []
         self.classes: list[type] = []
 
     @property
@@ -130,12 +131,11 @@ class Digest:
             return _settings(value)
         if (parts := _wrapped(value)) is not None:
             return parts
-        if self._is_own(sys.modules.get(kind.__module__)) or any(map(is_engines, kind.__mro__)):
-            return [kind, *_state(value)]
-        return [kind, *_state(value)] if self._is_data(value) else ()
+        is_own = self._is_own(sys.modules.get(kind.__module__)) or any(map(is_engines, kind.__mro__))
+        return [kind, *_state(value)] if is_own or self._is_data(value) else ()
 
     def _node(self, node: Node[Any]) -> Iterator[object]:
-        if isinstance(node, InputFiles | CheckpointNode):
+        if isinstance(node, FilesNode | CheckpointNode):
             self.sources.append(node)
         if isinstance(node, CheckpointNode):
             self.classes += node.classes
@@ -205,11 +205,7 @@ class Digest:
         shared = vars(random)["_inst"], getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)
         if type(value).__module__.partition(".")[0] in _LIVE or any(value is each for each in shared):
             return False
-        try:
-            SerializedNode.of(value, self._origin)
-        except ShippingError:
-            return False
-        return True
+        return travels(value, self._origin)
 
 
 def _past_helpers(value: object) -> object:
@@ -282,12 +278,10 @@ def _in_bulk(values: Iterable[object]) -> Iterator[object]:
     remaining = iter(values)
     while run := list(islice(remaining, _DATA_AT_ONCE)):
         file = io.BytesIO()
-        try:
+        with suppress(pickle.PicklingError, RecursionError, ValueError):  # The last two are for cycles.
             if len(run) > 16:
                 _DataPickler(file).dump(run)
                 run = [file.getvalue()]
-        except (pickle.PicklingError, RecursionError, ValueError):  # The last two are for cycles.
-            pass
         yield from run
 
 
@@ -323,7 +317,7 @@ def _globals_in(code: CodeType) -> set[str]:
 
 def _state(value: Any) -> list[object]:
     if isinstance(value, TextInputFormat | ShuffleDependency):  # A subclass, which has private attributes.
-        private = vars(TextInputFormat(delimiter=";")).keys() | {"id", "segmenter", "packed", "writer"}
+        private = vars(TextInputFormat(delimiter=";")).keys() | {"id"}
         return [*_settings(value), {name: part for name, part in vars(value).items() if name not in private}]
     try:
         reducer = cloudpickle.Pickler.dispatch_table.get(type(value))

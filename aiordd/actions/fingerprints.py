@@ -79,20 +79,15 @@ async def of_files(files: Sequence[File]) -> str:
 def outdated_nodes(root: Node[Any], classes: Sequence[type]) -> list[bytes]:
     """Workers get the values that a step had at its first action. These steps' have since changed."""
 
-    def differs(node: Node[Any], data: bytes) -> bool:
-        return data != SerializedNode.of(node, node.node_state.origin).data
-
-    def differs_without_caches(node: Node[Any], data: bytes) -> bool:
-        for kind in classes:
+    def differs(node: Node[Any], data: bytes, uncached: Sequence[type] = ()) -> bool:
+        for kind in uncached:
             if "__slotnames__" in vars(kind):  # Pickle adds it to a class on meeting the first instance.
                 delattr(kind, "__slotnames__")
-        return differs(node, data)
+        return data != SerializedNode.of(node, node.node_state.origin).data
 
-    packed = [
-        (node, serialized.data) for node in parents_first(root) if (serialized := node.node_state.serialized)
-    ]
-    suspects = [(node, data) for node, data in packed if differs(node, data)]
-    return [data for node, data in suspects if differs_without_caches(node, data)]
+    sent = [(node, node.node_state.serialized) for node in parents_first(root)]
+    suspects = [(node, first.data) for node, first in sent if first and differs(node, first.data)]
+    return [data for node, data in suspects if differs(node, data, classes)]
 
 
 async def of_partitions(driver: Driver, root: Node[Any], work: str, outdated: list[bytes]) -> str | None:

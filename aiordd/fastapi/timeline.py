@@ -2,32 +2,12 @@
 
 import heapq
 from collections import defaultdict
-from typing import NamedTuple
 
 from aiordd.fastapi.reports import Report
 
 
-class Bar(NamedTuple):
-    task: Report
-    lane: int
-    # In percent of the time shown.
-    left: float
-    width: float
-
-
-class Band(NamedTuple):
-    worker: str
-    lanes: int
-    bars: list[Bar]
-
-
-class Timeline(NamedTuple):
-    bands: list[Band]
-    # In seconds from the job's start.
-    ticks: list[float]
-
-
-def timeline(job: Report) -> Timeline:
+def timeline(job: Report) -> Report:
+    """The bands, and ticks in seconds from the job's start."""
     tasks = job["tasks"]
     start = min((task["started"] for task in tasks), default=job["started"])
     span = max((task["started"] + task["seconds"] - start for task in tasks), default=0) or 1
@@ -35,15 +15,16 @@ def timeline(job: Report) -> Timeline:
     for task in tasks:
         by_worker[task["worker"]].append(task)
     bands = [_band(worker, by_worker[worker], start, span) for worker in sorted(by_worker)]
-    return Timeline(bands, [start - job["started"] + span * quarter / 4 for quarter in range(5)])
+    return {"bands": bands, "ticks": [start - job["started"] + span * quarter / 4 for quarter in range(5)]}
 
 
-def _band(worker: str, tasks: list[Report], start: float, span: float) -> Band:
+def _band(worker: str, tasks: list[Report], start: float, span: float) -> Report:
+    """Each bar is a task, its lane, and its left edge and width in percent of the time shown."""
     busy_until: list[tuple[float, int]] = []
     bars = []
     for task in tasks:
         is_free = busy_until and busy_until[0][0] <= task["started"]
         lane = heapq.heappop(busy_until)[1] if is_free else len(busy_until)
         heapq.heappush(busy_until, (task["started"] + task["seconds"], lane))
-        bars.append(Bar(task, lane, 100 * (task["started"] - start) / span, 100 * task["seconds"] / span))
-    return Band(worker, len(busy_until), bars)
+        bars.append((task, lane, 100 * (task["started"] - start) / span, 100 * task["seconds"] / span))
+    return {"worker": worker, "lanes": len(busy_until), "bars": bars}

@@ -12,9 +12,12 @@ from aiordd.fs.file_errors import malformed, too_large
 from aiordd.fs.filesystems import MB, Blocks, File
 
 
-async def _joined(blocks: Blocks, file: File, limit: int) -> bytes:
+async def _whole(file: File, limit: int, decoded: Blocks | None) -> bytes:
+    """All of `decoded`, or else the file as it is stored."""
+    if decoded is None and file.seekable and file.size <= limit:
+        return await file.read()
     pieces, size = [], 0
-    async with aclosing(blocks):
+    async with aclosing(decoded or file.blocks(size=8 * MB)) as blocks:
         if file.size > limit:
             raise too_large(file.path, 0, limit)
         async for block in blocks:
@@ -34,12 +37,8 @@ class BinaryFilesInputFormat(FileInputFormat[tuple[str, bytes]]):
         self._limit = byte_size("max_record_size", max_record_size)
 
     async def read_batches(self, split: FileSplit, task: TaskContext) -> Batches[tuple[str, bytes]]:
-        file = split.file
-        if self._decompress or not file.seekable or file.size > self._limit:
-            blocks = self.blocks(split) if self._decompress else file.blocks(size=self.buffer_size)
-            yield [(file.path, await _joined(blocks, file, self._limit))]
-        else:
-            yield [(file.path, await file.read())]
+        decoded = self.blocks(split) if self._decompress else None
+        yield [(split.path, await _whole(split.file, self._limit, decoded))]
 
 
 class WholeTextInputFormat(EncodedInputFormat[tuple[str, str]]):
@@ -48,12 +47,8 @@ class WholeTextInputFormat(EncodedInputFormat[tuple[str, str]]):
     buffer_size = MB
 
     async def read_batches(self, split: FileSplit, task: TaskContext) -> Batches[tuple[str, str]]:
-        file = split.file
-        if self.recodes or codec_of(file.path) or not file.seekable or file.size > self.max_record_size:
-            data = await _joined(self.blocks(split), file, self.max_record_size)
-        else:
-            data = await file.read()
-        offset, data = self.opening(split.path, data)
+        decoded = self.blocks(split) if self.recodes or codec_of(split.path) else None
+        offset, data = self.opening(split.path, await _whole(split.file, self.max_record_size, decoded))
         yield [(split.path, self.decode(split.path, offset, data))]
 
 

@@ -28,6 +28,7 @@ _FIELDS: dict[int, dict[str, Any]] = {
 }
 # The largest record that a SequenceFile can hold: what could be saved can be read back.
 _ANY_RECORD = 1 << 31
+NO_SITE = CallSite("checkpoint", "", 0)
 
 _Classes = dict[tuple[str, str], type]
 
@@ -144,7 +145,7 @@ class CheckpointInputFormat(PickleInputFormat):
         self.classes = {
             _name_of(kind): kind
             for kind in classes
-            if uses[_name_of(kind)] == 1 and not _can_be_imported(kind) and _travels(kind)
+            if uses[_name_of(kind)] == 1 and not _can_be_imported(kind) and travels(kind)
         }
 
     def loads(self, data: bytes) -> Any:
@@ -161,9 +162,9 @@ def _can_be_imported(kind: type) -> bool:
     return kind.__module__ != "__main__"
 
 
-def _travels(kind: type) -> bool:
+def travels(value: object, origin: CallSite = NO_SITE) -> bool:
     try:
-        SerializedNode.of(kind, CallSite("checkpoint", "", 0))
+        SerializedNode.of(value, origin)
     except ShippingError:
         return False
     return True

@@ -94,6 +94,10 @@ class EncodedInputFormat(FileInputFormat[T_co]):
         except UnicodeDecodeError as error:
             raise self.undecodable(path, offset + error.start, error.reason) from None
 
+    def _shown(self, record: bytes) -> str:
+        """A malformed record as an `on_error` callback gets it."""
+        return record.rstrip(b"\r\n").decode(self.codec[0], "replace")
+
     def undecodable(self, path: str, offset: int, reason: str) -> FileFormatError:
         return malformed(
             path,

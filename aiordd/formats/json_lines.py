@@ -13,7 +13,7 @@ from aiordd.core.skipping import ErrorPolicy
 from aiordd.core.task import TaskContext
 from aiordd.formats.encoded import SKIP_HINT, EncodedInputFormat
 from aiordd.formats.framing import Lines
-from aiordd.formats.input import MAX_RECORD_SIZE, FileSplit
+from aiordd.formats.input import FileSplit
 from aiordd.formats.output import OutputFormat
 from aiordd.formats.values import levels
 from aiordd.fs.file_errors import FileFormatError, malformed
@@ -42,13 +42,9 @@ def json_parser() -> Callable[[str | bytes], Any]:
 
 
 class JsonLinesInputFormat(EncodedInputFormat[Any]):
-    def __init__(
-        self,
-        policy: ErrorPolicy,
-        encoding: str = "utf-8",
-        errors: str = "strict",
-        max_record_size: int | str = MAX_RECORD_SIZE,
-    ) -> None:
+    """Decodes a frame at once, and line by line only if that fails."""
+
+    def __init__(self, policy: ErrorPolicy, encoding: str, errors: str, max_record_size: int | str) -> None:
         super().__init__(encoding, errors, max_record_size)
         self._policy = policy
 
@@ -58,15 +54,21 @@ class JsonLinesInputFormat(EncodedInputFormat[Any]):
         async with aclosing(self.frames(split, Lines())) as frames:
             async for offset, frame in frames:
                 lines = frame.splitlines(keepends=True) if b"\r" in frame else BytesIO(frame).readlines()
-                if clean := self._at_once(lines):
-                    yield clean
+                if records := self._at_once(lines):
+                    number = number and number + len(lines)
                 else:
-                    async with aclosing(self._line_by_line(split.path, offset, number, lines, task)) as runs:
-                        async for records in runs:
-                            yield records
-                number = number and number + len(lines)
+                    for line in lines:
+                        try:
+                            records += self._parse_line(line, split.path, offset, number)
+                        except FileFormatError as error:
+                            yield records  # The reader may want no more.
+                            records = []
+                            await task.skip(self._policy, self._shown(line), error)
+                        offset += len(line)
+                        number = number and number + 1
+                yield records
 
-    def _at_once(self, lines: list[bytes]) -> list[Any] | None:
+    def _at_once(self, lines: list[bytes]) -> list[Any]:
         import msgspec
 
         # Not `decode_lines`, which accepts two values on a line, and one value over two.
@@ -75,35 +77,19 @@ class JsonLinesInputFormat(EncodedInputFormat[Any]):
             texts = some if self.codec[0] == "utf-8" else (line.decode(*self.codec) for line in some)
             with suppress(ValueError, msgspec.DecodeError, RecursionError):
                 return list(map(decode, texts))
-        return None
+        return []
 
-    async def _line_by_line(
-        self, path: str, offset: int, number: int | None, lines: list[bytes], task: TaskContext
-    ) -> Batches[Any]:
-        records: list[Any] = []
-        for line in lines:
-            try:
-                # Joining files leaves their byte-order marks in the middle.
-                if (text := self.decode(path, offset, line).removeprefix("\ufeff")).strip():
-                    records.append(_parse_line(text, path, offset, number))
-            except FileFormatError as error:
-                yield records  # The reader may want no more.
-                records = []
-                await task.skip(self._policy, line.rstrip(b"\r\n").decode(self.codec[0], "replace"), error)
-            offset += len(line)
-            number = number and number + 1
-        yield records
-
-
-def _parse_line(text: str, path: str, offset: int, number: int | None) -> Any:
-    try:
-        return json_parser()(text.rstrip("\r\n"))
-    except (ValueError, RecursionError) as error:
-        reason = str(error).replace("line 1 column", "column").partition(" (char")[0]
+    def _parse_line(self, line: bytes, path: str, offset: int, number: int | None) -> list[Any]:
+        # Joining files leaves their byte-order marks in the middle.
+        text = self.decode(path, offset, line).removeprefix("\ufeff")
+        try:
+            return [json_parser()(text.rstrip("\r\n"))] if text.strip() else []
+        except (ValueError, RecursionError) as error:
+            reason = str(error).replace("line 1 column", "column").partition(" (char")[0]
         hint = SKIP_HINT
         if text.strip() in ("[", "{"):
             hint = "If the file is one JSON document, read it with whole_text_files and json.loads."
-        raise malformed(path, offset, f"this line is not a JSON value ({reason}). {hint}", number) from None
+        raise malformed(path, offset, f"this line is not a JSON value ({reason}). {hint}", number)
 
 
 class JsonLinesOutputFormat(OutputFormat[Any]):

@@ -48,6 +48,8 @@ def _pickles(pairs: Sequence[tuple[Any, Any]], split: FileSplit) -> Iterator[byt
 
 
 class PickleInputFormat(SequenceInputFormat):
+    """Unpickles the values of a SequenceFile, which runs the user's code."""
+
     def loads(self, data: bytes) -> Any:
         return pickle.loads(data)
 

@@ -14,9 +14,12 @@ from aiordd.fs.filesystems import MB, Blocks, Entry, File
 from aiordd.fs.remote_files import RemoteFileSystem
 
 _PARTIAL, _PAST_THE_END = 206, 416
+_ERRORS = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError}
 
 
 class HttpFileSystem(RemoteFileSystem):
+    """Reads single URLs through the client's session. It has no folders, and refuses to write."""
+
     def path_of(self, name: str) -> str:
         return redact(name)
 
@@ -36,10 +39,7 @@ class HttpFileSystem(RemoteFileSystem):
         reply = await session.get(self._client.encode_url(url), **{"auto_decompress": unpack, **options})
         if reply.status >= 400 and reply.status != _PAST_THE_END:
             reply.close()
-            kind = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError}.get(
-                reply.status, OSError
-            )
-            raise kind(f"the server answered {reply.status} {reply.reason}")
+            raise _ERRORS.get(reply.status, OSError)(f"the server answered {reply.status} {reply.reason}")
         return reply
 
     async def _probe(self, url: str) -> File:
@@ -110,9 +110,8 @@ class HttpFileSystem(RemoteFileSystem):
         raise OSError(f"{self.path_of(name)}: HTTP is for reading only; save to a folder or an object store")
 
 
-def _version(reply: Any) -> str | None:
-    version: str | None = reply.headers.get("ETag") or reply.headers.get("Last-Modified")
-    return version
+def _version(reply: Any) -> object:
+    return reply.headers.get("ETag") or reply.headers.get("Last-Modified")
 
 
 async def _close(reply: Any) -> None:

@@ -30,6 +30,8 @@ def _choices(pattern: str) -> Iterator[str]:
 
 
 class _Listing:
+    """One walk of a location. It only reads, and refuses output that a save has not finished."""
+
     def __init__(self, location: Location, recursive: bool) -> None:
         self._system, self._name = location
         self._recursive = recursive

@@ -20,6 +20,8 @@ _FILES_PER_CALL = 1024
 
 
 class LocalFileSystem(FileSystem):
+    """Every call runs in a thread. It has no state, so one instance serves all paths."""
+
     lists_versions = False
     request_size = 4 * MB
     read_ahead = 0  # The kernel does it.
@@ -39,9 +41,8 @@ class LocalFileSystem(FileSystem):
     async def describe(self, entries: Sequence[Entry]) -> list[File]:
         files: list[File] = []
         for start in range(0, len(entries), _FILES_PER_CALL):
-            files += await asyncio.to_thread(
-                list, map(self._describe, entries[start : start + _FILES_PER_CALL])
-            )
+            some = entries[start : start + _FILES_PER_CALL]
+            files += await asyncio.to_thread(list, map(self._describe, some))
         return files
 
     def _describe(self, entry: Entry) -> File:

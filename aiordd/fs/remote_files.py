@@ -31,6 +31,8 @@ def protocols_of(url: str) -> list[str]:
 
 
 class RemoteFileSystem(FileSystem):
+    """One URL's file system. Its client is not pickled: each process connects on first use."""
+
     def __init__(self, url: str, option_layers: Sequence[Mapping[str, Any]]) -> None:
         self._url = url
         self._option_layers = option_layers

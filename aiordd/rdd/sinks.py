@@ -23,6 +23,19 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class Sinks(Actions[T_co]):
+    """A part of RDD. Each method picks an OutputFormat, and leaves the job and the commit to `actions`."""
+
+    async def _save(
+        self,
+        path: PathLike,
+        options: StorageOptions | None,
+        overwrite: bool,
+        output_format: OutputFormat[Any],
+        compression: str | None = None,
+    ) -> None:
+        address = Address(path, self._driver.storage_options, options)
+        await save(self._driver, self.node, address, output_format, compression, overwrite)
+
     async def save_as_hadoop_file(
         self,
         path: PathLike,
@@ -44,8 +57,7 @@ class Sinks(Actions[T_co]):
         >>> await ctx.binary_records("three-bytes", 1).map(ord).collect()
         [0, 1, 2]
         """
-        address = Address(path, self._driver.storage_options, storage_options)
-        await save(self._driver, self.node, address, output_format, compression, overwrite)
+        await self._save(path, storage_options, overwrite, output_format, compression)
 
     async def save_as_text_file(
         self,
@@ -63,13 +75,7 @@ class Sinks(Actions[T_co]):
         >>> await ctx.text_file("numbers").collect()
         ['0', '1', '2']
         """
-        await self.save_as_hadoop_file(
-            path,
-            TextOutputFormat(encoding, errors),
-            compression,
-            overwrite=overwrite,
-            storage_options=storage_options,
-        )
+        await self._save(path, storage_options, overwrite, TextOutputFormat(encoding, errors), compression)
 
     async def save_as_json_lines(
         self,
@@ -85,9 +91,7 @@ class Sinks(Actions[T_co]):
         >>> await ctx.json_lines("saved-orders").collect()
         [{'id': 1}]
         """
-        await self.save_as_hadoop_file(
-            path, JsonLinesOutputFormat(), compression, overwrite=overwrite, storage_options=storage_options
-        )
+        await self._save(path, storage_options, overwrite, JsonLinesOutputFormat(), compression)
 
     async def save_as_msgpack_file(
         self,
@@ -103,9 +107,7 @@ class Sinks(Actions[T_co]):
         >>> await ctx.msgpack_file("packed").collect()
         [{1: b'x'}]
         """
-        await self.save_as_hadoop_file(
-            path, MsgpackOutputFormat(), compression, overwrite=overwrite, storage_options=storage_options
-        )
+        await self._save(path, storage_options, overwrite, MsgpackOutputFormat(), compression)
 
     async def save_as_parquet_file(
         self,
@@ -122,12 +124,7 @@ class Sinks(Actions[T_co]):
         >>> await ctx.parquet_file("table").collect()
         [{'id': 1}]
         """
-        await self.save_as_hadoop_file(
-            path,
-            ParquetOutputFormat(schema, compression),
-            overwrite=overwrite,
-            storage_options=storage_options,
-        )
+        await self._save(path, storage_options, overwrite, ParquetOutputFormat(schema, compression))
 
     async def save_as_pickle_file(
         self,
@@ -144,12 +141,7 @@ class Sinks(Actions[T_co]):
         >>> await ctx.pickle_file("pickled").collect()
         [(1, {2})]
         """
-        await self.save_as_hadoop_file(
-            path,
-            PickleOutputFormat(batch_size, compression),
-            overwrite=overwrite,
-            storage_options=storage_options,
-        )
+        await self._save(path, storage_options, overwrite, PickleOutputFormat(batch_size, compression))
 
     async def save_as_sequence_file(
         self,
@@ -167,9 +159,7 @@ class Sinks(Actions[T_co]):
         [('a', 1)]
         """
         output_format = SequenceOutputFormat(compression, compression_type)
-        await self.save_as_hadoop_file(
-            path, output_format, overwrite=overwrite, storage_options=storage_options
-        )
+        await self._save(path, storage_options, overwrite, output_format)
 
     async def checkpoint(
         self, path: PathLike, *, resume: bool = False, storage_options: StorageOptions | None = None

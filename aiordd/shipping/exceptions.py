@@ -7,7 +7,8 @@ nor comes to show what the original hid, such as a request's credentials.
 import functools
 import pickle
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import UserDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from types import MemberDescriptorType
 from typing import Any, TypeVar
@@ -53,8 +54,8 @@ class _Text:
         return self._aiordd_texts[1]
 
 
-def _shown_as(texts: list[str], value: T) -> T:
-    vars(value)["_aiordd_texts"] = texts
+def _shown_as(texts: list[str], value: T, **fields: object) -> T:
+    vars(value).update(fields, _aiordd_texts=texts)
     return value
 
 
@@ -62,18 +63,8 @@ class _List(_Text, list[Any]):
     pass
 
 
-class _Mapping(_Text, Mapping[Any, Any]):
-    def __init__(self, items: Mapping[Any, Any]) -> None:
-        self._items = items
-
-    def __getitem__(self, key: Any) -> Any:
-        return self._items[key]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._items)
-
-    def __len__(self) -> int:
-        return len(self._items)
+class _Mapping(_Text, UserDict[Any, Any]):
+    pass
 
 
 class _StandIn(_Text, nullcontext[None]):
@@ -156,7 +147,7 @@ def _salvaged(value: Any, path: _Path) -> Any:
         items = getattr(value, "copy", lambda: value)()
         if not _survives(items):
             items = {_portable(key, path): _portable(item, path) for key, item in value.items()}
-        return items if type(value) is dict else _shown_as(_texts(value), _Mapping(items))
+        return items if type(value) is dict else _shown_as(_texts(value), _Mapping(), data=items)
     parts = (_portable(part, path) for part in value)
     if type(value) in (list, tuple, set, frozenset):
         return type(value)(parts)
@@ -205,9 +196,9 @@ def _rebuild(kind: type[BaseException], args: Sequence[Any]) -> BaseException:
     return error
 
 
-def _pack_value(value: object) -> list[bytes]:
-    """With its text, for a process that lacks its class."""
-    return [_pickled(value), dumps(_shown_as(_texts(value), _StandIn()))]
+def _pack_values(values: Iterable[object]) -> list[list[bytes]]:
+    """Each with its text, for a process that lacks its class."""
+    return [[_pickled(value), dumps(_shown_as(_texts(value), _StandIn()))] for value in values]
 
 
 def _unpack_value(packed: list[bytes], check: Callable[[Any], Any] = lambda value: value) -> Any:
@@ -222,7 +213,7 @@ def _pack_link(error: BaseException, path: _Path) -> list[Any]:
     # Pickled, since msgpack refuses text with lone surrogates.
     summary = dumps([f"{kind.__module__}.{kind.__qualname__}", *_texts(error)])
     if isinstance(error, BaseExceptionGroup):
-        args = [error.message, [_InnerError(e, path, _pack_chain(e, path)) for e in error.exceptions]]
+        args = [error.message, [_InnerError(e, path, pack_error(e, path)) for e in error.exceptions]]
     else:
         args = [_portable(arg, path) for arg in error.args]
     attributes = {name: _portable(value, path) for name, value in _attributes(error).items()}
@@ -232,12 +223,7 @@ def _pack_link(error: BaseException, path: _Path) -> list[Any]:
         message, _ = _texts(_with_attributes(_rebuild(kind, args), attributes))
         if own and message == str(error) != str(pickle.loads(own)):  # urllib3's pickles drop the message.
             own = b""
-    body = [
-        _pickled(kind),
-        own,
-        list(map(_pack_value, args)),
-        {name: _pack_value(value) for name, value in attributes.items()},
-    ]
+    body = [_pickled(kind), own, _pack_values(args), list(attributes), _pack_values(attributes.values())]
     frames = [
         (frame.f_code.co_filename, frame.f_code.co_name, line or 0)
         for frame, line in traceback.walk_tb(error.__traceback__)
@@ -245,7 +231,8 @@ def _pack_link(error: BaseException, path: _Path) -> list[Any]:
     return [summary, body, frames[-100:], error.__cause__ is not None]
 
 
-def _pack_chain(link: BaseException | None, path: _Path) -> list[Any]:
+def pack_error(link: BaseException | None, path: _Path = ()) -> list[Any]:
+    """An error and its chain of causes, in types that msgpack takes."""
     chain: list[Any] = []
     seen = set(path)
     while link is not None and (not chain or id(link) not in seen):
@@ -253,11 +240,6 @@ def _pack_chain(link: BaseException | None, path: _Path) -> list[Any]:
         chain.append(_pack_link(link, (*path, id(link))))
         link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
     return chain
-
-
-def pack_error(error: BaseException) -> list[Any]:
-    """The error and its chain of causes, in types that msgpack takes."""
-    return _pack_chain(error, ())
 
 
 def _traceback(frames: list[Any]) -> Any:
@@ -276,18 +258,18 @@ def _with_fixed_text(kind: type[BaseException]) -> type[BaseException]:
     )
 
 
-def _unpack_body(summary: bytes, body: list[Any]) -> BaseException:
+def _unpack_body(summary: bytes, cls: bytes, own: bytes, args: Any, names: Any, values: Any) -> BaseException:
     name, *texts = pickle.loads(summary)
-    args = [_unpack_value(arg, _printable) for arg in body[2]]
-    attributes = {key: _unpack_value(value) for key, value in body[3].items()}
+    args = [_unpack_value(arg, _printable) for arg in args]
+    attributes = dict(zip(names, map(_unpack_value, values), strict=True))
     ways: list[Callable[[Any], BaseException]] = [
-        lambda _: pickle.loads(body[1]),
+        lambda _: pickle.loads(own),
         lambda kind: _rebuild(kind, args),
         lambda kind: _shown_as(texts, _rebuild(_with_fixed_text(kind), args)),
     ]
     for make in ways:
         with suppress(Exception):
-            if isinstance(error := make(kind := pickle.loads(body[0])), kind):
+            if isinstance(error := make(kind := pickle.loads(cls)), kind):
                 return _printable(_with_attributes(error, attributes))
     return _with_attributes(RemoteError(f"{name}: {texts[0]}"), attributes)
 
@@ -295,7 +277,7 @@ def _unpack_body(summary: bytes, body: list[Any]) -> BaseException:
 def unpack_error(chain: list[Any]) -> BaseException:
     inner: BaseException | None = None
     for summary, body, frames, has_cause in reversed(chain):
-        error = _unpack_body(summary, body)
+        error = _unpack_body(summary, *body)
         BaseException.__setattr__(error, "__cause__" if has_cause else "__context__", inner)
         inner = error.with_traceback(_traceback(frames))
     assert inner is not None

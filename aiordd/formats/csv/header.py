@@ -27,12 +27,6 @@ class Layout(NamedTuple):
     spaced: bool
 
 
-class HeaderError(ValueError):
-    def __init__(self, problem: str, line: int = 0) -> None:
-        super().__init__(problem)
-        self.line = line
-
-
 @contextmanager
 def fields_up_to(length: int) -> Iterator[None]:
     """The `csv` module's limit belongs to the whole process, so it is raised only for a moment."""
@@ -60,11 +54,8 @@ def first_content(lines: Sequence[str], skip_rows: int, delimiter: str | None) -
     return len(lines), delimiter
 
 
-def layout_of(lines: Sequence[str], skip_rows: int, delimiter: str | None, header: bool) -> Layout | None:
-    """None if no line has content."""
-    first, delimiter = first_content(lines, skip_rows, delimiter)
-    if first == len(lines):
-        return None
+def layout_of(lines: Sequence[str], first: int, delimiter: str | None, header: bool) -> Layout:
+    """Raises ValueError for what is wrong with the `first` row."""
     try:
         with fields_up_to(sum(map(len, lines))):
             delimiter = delimiter or _delimiter_of(lines[first:])
@@ -75,9 +66,7 @@ def layout_of(lines: Sequence[str], skip_rows: int, delimiter: str | None, heade
             reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=spaced, strict=True)
             return Layout(delimiter, _columns(next(reader)), first + reader.line_num, spaced)
     except csv.Error as error:
-        raise HeaderError(f"the header is malformed ({error}). {TITLE_HINT}", first) from None
-    except HeaderError as error:
-        raise HeaderError(str(error), first) from None
+        raise ValueError(f"the header is malformed ({error}). {TITLE_HINT}") from None
 
 
 def _is_blank(line: str, delimiter: str | None) -> bool:
@@ -98,14 +87,14 @@ def _delimiter_of(lines: Sequence[str]) -> str:
     scores = {d: (widths[d].count(widths[d][0]), widths[d][0]) for d in _DELIMITERS if widths[d][0] > 1}
     best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]
     if len(best) > 1:
-        raise HeaderError(f"the delimiter could be {best[0]!r} or {best[1]!r}. Pass delimiter=.")
+        raise ValueError(f"the delimiter could be {best[0]!r} or {best[1]!r}. Pass delimiter=.")
     if widths["|"][0] > 1 and not best:
-        raise HeaderError("the header has no comma, semicolon or tab. Pass delimiter=, such as '|'.")
+        raise ValueError("the header has no comma, semicolon or tab. Pass delimiter=, such as '|'.")
     chosen = best[0] if best else ","
     for delimiter, (first, *rest) in widths.items():
         table_below = first == 1 and sum(width > 1 for width in rest) > len(rest) / 2
         if table_below and (not best or max(widths[chosen][1:], default=2) == 1):
-            raise HeaderError(
+            raise ValueError(
                 f"the rows are divided by {delimiter!r}, but the first line is not. {TITLE_HINT} "
                 "Otherwise pass delimiter=."
             )
@@ -119,5 +108,5 @@ def _columns(cells: Sequence[str]) -> list[str]:
     for name, count in Counter(names).items():
         if count > 1:
             problem = f"{count} columns are named {name!r}" if name else f"{count} columns have no name"
-            raise HeaderError(f"{problem}. Pass header=False to get each row as a list. {TITLE_HINT}")
+            raise ValueError(f"{problem}. Pass header=False to get each row as a list. {TITLE_HINT}")
     return names

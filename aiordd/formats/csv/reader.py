@@ -11,15 +11,7 @@ from aiordd.core.batches.streams import Batches
 from aiordd.core.skipping import ErrorPolicy
 from aiordd.core.task import TaskContext
 from aiordd.formats.csv.framing import LONGEST_GUESS, Rows
-from aiordd.formats.csv.header import (
-    TITLE_HINT,
-    HeaderError,
-    Layout,
-    fields_up_to,
-    first_content,
-    has_content,
-    layout_of,
-)
+from aiordd.formats.csv.header import TITLE_HINT, Layout, fields_up_to, first_content, has_content, layout_of
 from aiordd.formats.dicts import as_dicts
 from aiordd.formats.encoded import SKIP_HINT, EncodedInputFormat
 from aiordd.formats.framing import Lines, framed
@@ -31,6 +23,8 @@ _SAMPLE_LINES = 16
 
 
 class CsvInputFormat(EncodedInputFormat[Any]):
+    """Every split reads its file's header for itself, and then the rows between its two boundaries."""
+
     buffer_size = 32 * KB
 
     def __init__(
@@ -84,15 +78,22 @@ class CsvInputFormat(EncodedInputFormat[Any]):
             async for offset, frame in frames:
                 try:
                     records, lines = self._parse(layout, frame)
-                except (csv.Error, ValueError):
-                    runs = self._row_by_row(layout, file.path, offset, number, rows, frame, task)
-                    async with aclosing(runs):
-                        async for run in runs:
-                            yield run
-                    lines = len(frame.splitlines())
-                else:
-                    yield records
-                number = number and number + lines
+                    number = number and number + lines
+                except (csv.Error, ValueError):  # Row by row, to find those at fault.
+                    records = []
+                    for row in rows.split(frame):
+                        if rows.is_open(row):  # Never skipped: it may have swallowed any number of rows.
+                            yield records
+                            raise _open_quote(file.path, offset, number) from None
+                        try:
+                            records += self._parse_row(layout, row, file.path, offset, number)
+                        except FileFormatError as error:
+                            yield records  # The reader may want no more.
+                            records = []
+                            await task.skip(self._policy, self._shown(row), error)
+                        offset += len(row)
+                        number = number and number + len(row.splitlines())
+                yield records
 
     async def _read_header(self, file: File) -> tuple[Layout | None, int]:
         """The layout, and the offset of the first row of data."""
@@ -115,16 +116,18 @@ class CsvInputFormat(EncodedInputFormat[Any]):
                         wanted = 2 * len(lines)
         except FileFormatError as error:  # If it lies below the header, reading the rows meets it again.
             failure = error
-        try:
-            layout = layout_of(self._texts(lines), self._skip_rows, self._delimiter, self._header)
-        except HeaderError as error:
-            offset = start + sum(map(len, lines[: error.line]))
-            self.decode(file.path, offset, lines[error.line])
-            raise failure or malformed(file.path, offset, str(error), error.line + 1) from None
-        if layout is None:
+        texts = self._texts(lines)
+        first, delimiter = first_content(texts, self._skip_rows, self._delimiter)
+        if first == len(lines):
             if failure:
                 raise failure
             return None, 0
+        try:
+            layout = layout_of(texts, first, delimiter, self._header)
+        except ValueError as error:
+            offset = start + sum(map(len, lines[:first]))
+            self.decode(file.path, offset, lines[first])
+            raise failure or malformed(file.path, offset, str(error), first + 1) from None
         skipped = start + sum(map(len, lines[: self._skip_rows]))
         header = b"".join(lines[self._skip_rows : layout.lines])
         self.decode(file.path, skipped, header)
@@ -149,35 +152,12 @@ class CsvInputFormat(EncodedInputFormat[Any]):
             rows = [_without_padding(row, len(columns)) for row in rows]
         return as_dicts(columns, rows), reader.line_num
 
-    async def _row_by_row(
-        self,
-        layout: Layout,
-        path: str,
-        offset: int,
-        number: int | None,
-        rows: Rows,
-        frame: bytes,
-        task: TaskContext,
-    ) -> Batches[Any]:
-        records: list[Any] = []
-        for row in rows.split(frame):
-            if rows.is_open(row):  # Never skipped: it may have swallowed any number of rows.
-                yield records
-                raise _open_quote(path, offset, number)
-            try:
-                self.decode(path, offset, row)
-                records += self._parse(layout, row)[0]
-            except (csv.Error, ValueError) as cause:
-                problem = f"this row is malformed: {cause}. {SKIP_HINT}"
-                error = (
-                    cause if isinstance(cause, FileFormatError) else malformed(path, offset, problem, number)
-                )
-                yield records  # The reader may want no more.
-                records = []
-                await task.skip(self._policy, row.rstrip(b"\r\n").decode(self.codec[0], "replace"), error)
-            offset += len(row)
-            number = number and number + len(row.splitlines())
-        yield records
+    def _parse_row(self, layout: Layout, row: bytes, path: str, offset: int, number: int | None) -> list[Any]:
+        self.decode(path, offset, row)
+        try:
+            return self._parse(layout, row)[0]
+        except (csv.Error, ValueError) as cause:
+            raise malformed(path, offset, f"this row is malformed: {cause}. {SKIP_HINT}", number) from None
 
 
 def _without_padding(row: list[str], width: int) -> list[str]:

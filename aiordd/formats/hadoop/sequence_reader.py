@@ -2,10 +2,9 @@
 
 import struct
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiordd.core.arguments import byte_size
 from aiordd.core.batches.streams import BATCH_RECORDS, Batches
@@ -14,7 +13,7 @@ from aiordd.formats.hadoop.codecs import expander
 from aiordd.formats.hadoop.writables import INT, Writable, read_vint, vint_size, writable_named
 from aiordd.formats.input import MAX_RECORD_SIZE, FileInputFormat, FileSplit, converted
 from aiordd.fs.file_errors import FileFormatError, malformed, too_large
-from aiordd.fs.filesystems import Blocks, File
+from aiordd.fs.filesystems import Blocks
 
 MAGIC = b"SEQ\x06"
 SYNC_ESCAPE = INT.pack(-1)
@@ -25,10 +24,10 @@ LENGTHS = struct.Struct(">ii")
 class _Cursor:
     """A position in a stream of blocks. `data[at:]` is what has arrived and is unread."""
 
-    def __init__(self, blocks: Blocks, start: int, file: File, limit: int) -> None:
-        self._blocks = blocks
-        self._base = start
-        self._file = file
+    def __init__(self, blocks: Blocks, split: FileSplit, limit: int) -> None:
+        self.blocks = blocks
+        self._base = split.start
+        self.path = split.path
         self.limit = limit
         self.data = b""
         self.at = 0
@@ -40,7 +39,7 @@ class _Cursor:
     async def has(self, count: int) -> bool:
         if (missing := count - (len(self.data) - self.at)) > 0:
             pieces = [self.data[self.at :]]
-            while missing > 0 and (block := await anext(self._blocks, None)) is not None:
+            while missing > 0 and (block := await anext(self.blocks, None)) is not None:
                 pieces.append(block)
                 missing -= len(block)
             self._base, self.data, self.at = self.position, b"".join(pieces), 0
@@ -50,7 +49,7 @@ class _Cursor:
         if count < 0:
             raise ValueError("a length is negative")
         if count > self.limit:
-            raise too_large(self._file.path, self.position, self.limit)
+            raise too_large(self.path, self.position, self.limit)
         if not await self.has(count):
             raise ValueError("the file is truncated")
 
@@ -75,12 +74,8 @@ class _Cursor:
             self.at = len(self.data) - len(mark) + 1
         return False
 
-    async def aclose(self) -> None:
-        await self._blocks.aclose()
 
-
-@dataclass
-class _Header:
+class _Header(NamedTuple):
     key: Writable
     value: Writable
     expand: Callable[[bytes, int], Iterator[bytes]] | None
@@ -108,14 +103,14 @@ class SequenceInputFormat(FileInputFormat[tuple[Any, Any]]):
         self._limit = byte_size("max_record_size", max_record_size)
 
     def _cursor(self, split: FileSplit) -> _Cursor:
-        return _Cursor(self.blocks(split), split.start, split.file, self._limit)
+        return _Cursor(self.blocks(split), split, self._limit)
 
     async def read_batches(self, split: FileSplit, task: TaskContext) -> Batches[tuple[Any, Any]]:
         cursor = self._cursor(split if split.start == 0 else FileSplit(split.file, 0, 0))
         try:
             header = await _read_header(cursor)
             if split.start > 0:
-                await cursor.aclose()
+                await cursor.blocks.aclose()
                 start = max(split.start, cursor.position)
                 cursor = self._cursor(FileSplit(split.file, start, max(split.end - start, 0)))
                 if not await cursor.find(header.sync, split.end):
@@ -131,12 +126,12 @@ class SequenceInputFormat(FileInputFormat[tuple[Any, Any]]):
                         return
                     if not header.in_blocks:
                         continue
-                    keys, values = await _read_block(cursor, header, split.path)
+                    keys, values = await _read_block(cursor, header)
                 elif header.in_blocks:
                     raise ValueError("a block does not begin with a sync mark")
                 else:
                     keys, values = await _read_records(cursor)
-                decode = partial(_pairs, keys, values, header, cursor, split.path)
+                decode = partial(_pairs, keys, values, header, cursor)
                 for first in range(0, len(keys), BATCH_RECORDS):
                     for pairs in converted(decode, first, min(first + BATCH_RECORDS, len(keys))):
                         yield pairs
@@ -147,25 +142,25 @@ class SequenceInputFormat(FileInputFormat[tuple[Any, Any]]):
                 split.path, cursor.position, f"this cannot be read as a SequenceFile: {error}"
             ) from None
         finally:
-            await cursor.aclose()
+            await cursor.blocks.aclose()
 
 
-def _expanded(data: bytes, header: _Header, cursor: _Cursor, path: str) -> bytes:
+def _expanded(data: bytes, header: _Header, cursor: _Cursor) -> bytes:
     assert header.expand is not None
     whole = bytearray()
     for piece in header.expand(data, cursor.limit):
         whole += piece
         if len(whole) > cursor.limit:
-            raise too_large(path, cursor.position, cursor.limit)
+            raise too_large(cursor.path, cursor.position, cursor.limit)
     return bytes(whole)
 
 
 def _pairs(
-    keys: list[bytes], values: list[bytes], header: _Header, cursor: _Cursor, path: str, some: slice
+    keys: list[bytes], values: list[bytes], header: _Header, cursor: _Cursor, some: slice
 ) -> list[tuple[Any, Any]]:
     keys, values = keys[some], values[some]
     if header.expand is not None and not header.in_blocks:
-        values = [_expanded(value, header, cursor, path) for value in values]
+        values = [_expanded(value, header, cursor) for value in values]
     return list(zip(header.key.decode(keys), header.value.decode(values), strict=True))
 
 
@@ -189,9 +184,9 @@ async def _read_records(cursor: _Cursor) -> tuple[list[bytes], list[bytes]]:
     return keys, values
 
 
-async def _read_block(cursor: _Cursor, header: _Header, path: str) -> tuple[list[bytes], list[bytes]]:
+async def _read_block(cursor: _Cursor, header: _Header) -> tuple[list[bytes], list[bytes]]:
     count = await cursor.vint()
-    buffers = [_expanded(await cursor.sized(), header, cursor, path) for _ in range(4)]
+    buffers = [_expanded(await cursor.sized(), header, cursor) for _ in range(4)]
     return _cut(count, *buffers[:2]), _cut(count, *buffers[2:])
 
 

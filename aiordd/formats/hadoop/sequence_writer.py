@@ -3,7 +3,7 @@
 import os
 import struct
 from bisect import bisect_left
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from itertools import accumulate, repeat
 from operator import add
 from typing import Any
@@ -51,8 +51,7 @@ class SequenceOutputFormat(OutputFormat[Any]):
             ends = list(accumulate(map(add, sizes, repeat(1)), initial=size))
             start = taken = 0
             while (end := bisect_left(ends, taken + _SECTION_SIZE, start)) < len(ends):
-                section = self._section(keys + new_keys[start:end], values + new_values[start:end])
-                yield b"".join((SYNC_ESCAPE, mark, *section))
+                yield self._section(mark, keys + new_keys[start:end], values + new_values[start:end])
                 keys, values, start, taken = [], [], end, ends[end]
             keys += new_keys[start:]
             values += new_values[start:]
@@ -60,7 +59,7 @@ class SequenceOutputFormat(OutputFormat[Any]):
         if key is None:
             yield self._header(NULL, NULL, mark)
         if keys:
-            yield b"".join((SYNC_ESCAPE, mark, *self._section(keys, values)))
+            yield self._section(mark, keys, values)
 
     def _header(self, key: Writable, value: Writable, mark: bytes) -> bytes:
         header = MAGIC + with_length(key.java_class.encode()) + with_length(value.java_class.encode())
@@ -69,27 +68,27 @@ class SequenceOutputFormat(OutputFormat[Any]):
             header += with_length(f"{HADOOP_CODECS}{codec_named(self._compression).hadoop_class}".encode())
         return header + INT.pack(0) + mark
 
-    def _section(self, keys: Sequence[bytes], values: Sequence[bytes]) -> Iterator[bytes]:
+    def _section(self, mark: bytes, keys: Sequence[bytes], values: Sequence[bytes]) -> bytes:
+        parts = [SYNC_ESCAPE, mark]
         if self._compression is not None:
             compress = codec_named(self._compression).compress
             if self._in_blocks:
-                yield vint(len(keys))
-                for column in (keys, values):
-                    lengths = list(map(len, column))
-                    yield with_length(
-                        compress(bytes(lengths) if max(lengths) < 128 else b"".join(map(vint, lengths)))
-                    )
-                    yield with_length(compress(b"".join(column)))
-                return
+                buffers = _lengths(keys), b"".join(keys), _lengths(values), b"".join(values)
+                return b"".join([*parts, vint(len(keys)), *map(with_length, map(compress, buffers))])
             values = list(map(compress, values))
         pack = LENGTHS.pack
-        yield b"".join([pack(len(k) + len(v), len(k)) + k + v for k, v in zip(keys, values, strict=True)])
+        parts += [pack(len(k) + len(v), len(k)) + k + v for k, v in zip(keys, values, strict=True)]
+        return b"".join(parts)
+
+
+def _lengths(column: Sequence[bytes]) -> bytes:
+    lengths = list(map(len, column))
+    return bytes(lengths) if max(lengths) < 128 else b"".join(map(vint, lengths))
 
 
 def _columns(batch: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-    if not all(issubclass(kind, tuple | list) for kind in set(map(type, batch))) or set(map(len, batch)) != {
-        2
-    }:
+    are_sequences = all(issubclass(kind, tuple | list) for kind in set(map(type, batch)))
+    if not are_sequences or set(map(len, batch)) != {2}:
         raise TypeError("a SequenceFile holds (key, value) pairs; map the records to pairs first")
     return [pair[0] for pair in batch], [pair[1] for pair in batch]
 

@@ -2,7 +2,6 @@
 
 import struct
 from collections.abc import Callable, Sequence
-from itertools import repeat
 from typing import Any, NamedTuple
 
 _PACKAGE = "org.apache.hadoop.io."
@@ -100,7 +99,7 @@ def _decode_nulls(items: Sequence[bytes]) -> list[None]:
     return [None] * len(items)
 
 
-NULL = Writable("NullWritable", _decode_nulls, lambda values: list(repeat(b"", len(values))))
+NULL = Writable("NullWritable", _decode_nulls, lambda values: [b""] * len(values))
 BYTES = Writable("BytesWritable", _decode_bytes, lambda values: [INT.pack(len(v)) + v for v in values])
 # By Python type; bool before int, of which it is a subclass.
 _WRITTEN: dict[type | tuple[type, ...], Writable] = {

@@ -19,10 +19,12 @@ _OPENING = 16 * KB
 
 @dataclass(frozen=True)
 class FilePartition(Partition):
+    """The splits that one task reads, in order."""
+
     splits: Sequence[Any]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # As tuples, since the pickler of parcels makes three Python calls for every other object.
+        # As tuples, since the pickler of nodes makes three Python calls for every other object.
         if all(type(split) is FileSplit for split in self.splits):
             rows = [(split.file[:], split[1:]) for split in self.splits]
             return _from_rows, (self.index, rows)

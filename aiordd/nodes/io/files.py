@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import repeat
 from typing import Any, TypeVar
 
@@ -25,9 +26,12 @@ _SMALL_FILE, _FETCHED_BYTES = 128 * KB, 4 * MB
 
 
 class SplitsNode(BuiltinNode[T]):
-    """Reads FilePartitions. Subclasses say what they are."""
+    """Reads FilePartitions in tasks, through an InputFormat. Subclasses say what the partitions are."""
+
+    _recursive = False
 
     def __init__(self, addresses: Sequence[Address], input_format: InputFormat[Any], with_path: bool = False):
+        self._addresses = addresses
         self.input_format = input_format
         self.with_path = with_path
         self.local_paths = [str(address) for address in addresses if address.is_local]
@@ -42,6 +46,16 @@ class SplitsNode(BuiltinNode[T]):
         return sum(
             piece.length for p in partitions_of(self) for piece in p.splits if isinstance(piece, FileSplit)
         )
+
+    async def files_now(self) -> Sequence[File]:
+        """What a new listing finds, for a checkpoint to compare with the files that it was made from."""
+
+        async def existing(address: Address) -> list[File]:
+            with suppress(FileNotFoundError):
+                return await list_files(await address.locate(), recursive=self._recursive) or []
+            return []
+
+        return [file for found in await for_each(existing, self._addresses) for file in found]
 
     async def preferred_locations(self, split: FilePartition) -> Sequence[str]:
         hosts = Counter(host for piece in split.splits for host in getattr(piece, "hosts", ()))
@@ -65,6 +79,8 @@ class SplitsNode(BuiltinNode[T]):
 
 
 class FilesNode(SplitsNode[T]):
+    """The files at `addresses`, listed once by the driver. It tells a checkpoint which they were."""
+
     def __init__(
         self,
         addresses: Sequence[Address],
@@ -78,15 +94,20 @@ class FilesNode(SplitsNode[T]):
         with_path: bool = False,
     ) -> None:
         super().__init__(addresses, input_format, with_path)
-        self._addresses = addresses
         self._min_partitions = min_partitions
         self._parallelism = parallelism
         self._recursive = recursive
         self._ignore_missing = ignore_missing
         self._drops_empty = ignore_empty_splits and not input_format.reads_empty_files
+        # Kept, since a format's splits need not name their files. It stays in the driver.
+        self._listed: list[File] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_listed": None}
 
     async def get_partitions(self) -> Sequence[Partition]:
-        files = [file for found in await for_each(self._list, self._addresses) for file in found]
+        listings = await for_each(self._list, self._addresses)
+        self._listed = files = [file for found in listings for file in found]
         wanted = self._min_partitions or default_count(sum(f.size for f in files), self._parallelism)
         splits = await self.input_format.get_splits(files, wanted)
         if self.with_path and not all(hasattr(split, "path") for split in splits):
@@ -105,6 +126,12 @@ class FilesNode(SplitsNode[T]):
                 )
             log.warning("no file matches %s, so nothing is read from it", address)
         return files or []
+
+    async def files_read(self) -> Sequence[File]:
+        if self._listed is None:  # A function holds this RDD, and has yet to use it.
+            return await self.files_now()
+        await self.get_partitions()
+        return self._listed
 
 
 def _fetched_together(splits: Sequence[Any]) -> Iterator[Sequence[Any]]:
