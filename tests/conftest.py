@@ -21,6 +21,12 @@ async def inline_ctx():
 
 
 @pytest.fixture(scope="session")
+async def plain_ctx():
+    async with aiordd.Context(workers=2, executor="inline", optimize=False, progress=False) as context:
+        yield context
+
+
+@pytest.fixture(scope="session")
 def ray_cluster():
     with local_cluster("head", "other") as cluster:
         yield cluster

@@ -182,3 +182,18 @@ async def test_independent_stages_run_at_the_same_time(pctx, tmp_path):
         return pctx.range(1, num_slices=1).map(function)
 
     assert await meet("a", "b").join(meet("b", "a")).collect() == [(0, ("a", "b"))]
+
+
+async def test_a_piped_command_and_its_children_die_on_cancellation(ctx, tmp_path):
+    pids = tmp_path / "pids"
+    command = ["sh", "-c", 'sleep 60 & echo $$ $! > "$0.new"; mv "$0.new" "$0"; wait', pids]
+    job = asyncio.create_task(ctx.range(1, num_slices=1).pipe(command).collect())
+    await until(pids.exists)
+    job.cancel()
+    await asyncio.wait([job])
+    await until(lambda: all(is_gone(int(pid)) for pid in pids.read_text().split()))
+
+
+async def test_a_piped_command_dies_once_take_has_enough(ctx):
+    pid = await ctx.range(1, num_slices=1).pipe(["sh", "-c", "echo $$; exec sleep 60"]).first()
+    await until(lambda: is_gone(int(pid)))

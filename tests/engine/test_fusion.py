@@ -1,4 +1,7 @@
-"""Fused and inlined steps must do just what plain calls do. Inlining starts after 2,000 records."""
+"""Fused and inlined steps must do just what plain calls do. Inlining starts after 2,000 records.
+
+Only the tests in `TestInliningHappens` depend on that threshold.
+"""
 
 import functools
 import importlib.util
@@ -133,12 +136,6 @@ def caller_file():
     return sys._getframe(1).f_code.co_filename
 
 
-async def test_simple_functions_are_inlined_and_others_are_called(ctx):
-    numbers = ctx.parallelize(RECORDS, 1)
-    assert await numbers.map(lambda n: caller_file()).distinct().collect() == ["<fused steps>"]
-    assert await numbers.map(lambda n: next(caller_file() for _ in "x")).distinct().collect() == [__file__]
-
-
 async def test_source_that_no_longer_matches_is_not_used(ctx, tmp_path):
     path = tmp_path / "edited.py"
     for old, new in [("x + 1", "x + 2"), ("x * 1", "x * 1.0"), ("x + 1", "x +")]:
@@ -170,7 +167,6 @@ async def test_functions_of_several_assignments(ctx):
     numbers = ctx.parallelize(RECORDS, 1)
     parsed = await numbers.map(parse).collect()
     assert [row[:2] for row in parsed] == [(str(n), 4 * n) for n in RECORDS]
-    assert parsed[-1][2] == "<fused steps>"
     assert await numbers.filter(rebinds_its_argument).collect() == list(RECORDS[::2])
     assert await numbers.map(lambda n: (n, -n)).map(operator.itemgetter(1)).sum() == -sum(RECORDS)
     with pytest.raises(UnboundLocalError):
@@ -265,3 +261,21 @@ async def test_a_late_unhashable_key_is_named(ctx, action):
     words = ctx.range(9000, num_slices=1).flat_map(lambda n: [n, {n} if n == 8000 else 0])
     with pytest.raises(TypeError, match="a set cannot be a key"):
         await (words.count_by_value() if action == "count_by_value" else words.distinct().count())
+
+
+class TestInliningHappens:
+    """If tuning breaks one of these, lengthen RECORDS, so that the tests above still reach inlined code."""
+
+    async def test_simple_functions_are_inlined_and_others_are_called(self, ctx):
+        numbers = ctx.parallelize(RECORDS, 1)
+        assert await numbers.map(lambda n: caller_file()).distinct().collect() == ["<fused steps>"]
+        called = numbers.map(lambda n: next(caller_file() for _ in "x"))
+        assert await called.distinct().collect() == [__file__]
+
+    async def test_a_function_of_several_assignments_is_inlined(self, ctx):
+        parsed = await ctx.parallelize(RECORDS, 1).map(parse).collect()
+        assert parsed[-1][2] == "<fused steps>"
+
+    async def test_nothing_is_inlined_without_optimizing(self, plain_ctx):
+        callers = plain_ctx.parallelize(RECORDS, 1).map(lambda n: caller_file())
+        assert await callers.distinct().collect() == [__file__]

@@ -3,8 +3,10 @@
 import asyncio
 import gc
 import logging
+import os
 import signal
 import stat
+import uuid
 import weakref
 from operator import add
 
@@ -237,3 +239,39 @@ async def test_what_workers_print_and_log_reaches_the_service(pctx, capsys, capl
     assert [(record.name, record.getMessage()) for record in caplog.records if record.name == "shop"] == [
         ("shop", "logged 7")
     ]
+
+
+async def test_callbacks_run_in_workers_and_their_errors_fail_nothing(ctx, tmp_path):
+    def register(n):
+        task = aiordd.TaskContext.get()
+        task.on_complete((tmp_path / str(n)).touch)
+        task.on_complete(lambda: 1 / 0)
+
+    await ctx.range(2).foreach(register)
+    assert sorted(os.listdir(tmp_path)) == ["0", "1"]
+
+
+async def test_a_broadcast_is_unpickled_once_a_worker_and_freed_when_dropped(pctx, tmp_path):
+    class Witness:
+        def __init__(self, folder):
+            self.folder = folder
+
+        def __setstate__(self, state):
+            self.folder, self.mark = state["folder"], state["folder"] / uuid.uuid4().hex
+            self.mark.touch()
+
+        def __del__(self):
+            if hasattr(self, "mark"):
+                self.mark.unlink()
+
+    async def marks_seen(shared):
+        marks = pctx.range(8, num_slices=8).map(lambda _: shared.value.mark.name)
+        return {*await marks.collect(), *await marks.collect()}
+
+    shared = pctx.broadcast(Witness(tmp_path))
+    marks = await marks_seen(shared)
+    assert marks == set(os.listdir(tmp_path))
+    assert len(marks) <= 2
+    del shared
+    gc.collect()
+    await until(lambda: not os.listdir(tmp_path))

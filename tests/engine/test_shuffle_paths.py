@@ -1,4 +1,7 @@
-"""A shuffle takes short cuts that depend on its size and its keys. None may change its result."""
+"""A shuffle takes short cuts that depend on its size and its keys. None may change its result.
+
+Only the tests in `TestShortCutsAreTaken` depend on the thresholds.
+"""
 
 import asyncio
 import marshal
@@ -57,23 +60,23 @@ def last_digits(a, b):
     return int(f"{a}{b}"[-12:])
 
 
-@pytest.mark.parametrize(
-    ("key", "fewest_written", "most_written"),
-    [
-        (lambda n: str(n % 300_007), 310_000, LARGE),
-        (lambda n: n * 7919 % 100_003, 110_000, 300_000),
-        (lambda n: n if n < 120_000 else float(n % 120_000), 121_000, 300_000),
-    ],
-    ids=["rare keys", "keys that come often", "keys that change type"],
-)
-async def test_pairs_skip_the_map_sides_table_only_while_keys_are_rare(
-    ctx, key, fewest_written, most_written
-):
-    reduced = ctx.range(LARGE, num_slices=1).map(lambda n: (key(n), n % 9 + 1)).reduce_by_key(last_digits, 2)
-    result = dict(await reduced.collect())
+MANY_KEYS = {
+    "rare keys": lambda n: str(n % 300_007),
+    "keys that come often": lambda n: n * 7919 % 100_003,
+    "keys that change type": lambda n: n if n < 120_000 else float(n % 120_000),
+}
+
+
+def digits_by(ctx, key):
+    return ctx.range(LARGE, num_slices=1).map(lambda n: (key(n), n % 9 + 1)).reduce_by_key(last_digits, 2)
+
+
+@pytest.mark.parametrize("keys", MANY_KEYS)
+async def test_the_values_of_many_keys_are_merged_in_order(ctx, keys):
+    key = MANY_KEYS[keys]
+    result = dict(await digits_by(ctx, key).collect())
     groups = in_order((key(n), str(n % 9 + 1)) for n in range(LARGE))
     assert result == {key: int("".join(digits)[-12:]) for key, digits in groups.items()}
-    assert fewest_written <= ctx.jobs[-1].stages[0].metrics.records_written <= most_written
 
 
 async def test_floats_are_always_added_in_the_same_order(ctx):
@@ -86,10 +89,9 @@ def wide(ctx):
     return ctx.range(3000, num_slices=200).key_by(lambda n: n % 70)
 
 
-async def test_many_small_partitions_are_dealt_by_a_few_tasks(ctx):
+async def test_many_small_partitions_keep_their_order(ctx):
     expected = in_order((n % 70, n) for n in range(3000))
     assert dict(await wide(ctx).group_by_key(250).collect()) == expected
-    assert [stage.partitions for stage in ctx.jobs[-1].stages] == [200, 2, 250]
     joined = wide(ctx).map_values(str).reduce_by_key(add, 250, serializer=marshal)
     assert dict(await joined.collect()) == {key: "".join(map(str, ns)) for key, ns in expected.items()}
     assert await wide(ctx).sort_by_key(False, 250).values().collect() == sorted(
@@ -169,3 +171,34 @@ class IntPairs:
 async def test_a_sort_gives_its_serializer_nothing_but_the_pairs(ctx):
     pairs = ctx.range(100).key_by(lambda n: -n).sort_by_key(serializer=IntPairs())
     assert await pairs.values().collect() == list(range(99, -1, -1))
+
+
+async def test_a_seed_fixes_where_keys_go():
+    async def layout(seed):
+        async with aiordd.Context(workers=1, seed=seed, progress=False) as ctx:
+            return await ctx.range(40).key_by(lambda n: (str(n), None)).partition_by(4).glom().collect()
+
+    first, again, other = await asyncio.gather(layout(1), layout(1), layout(2))
+    assert first == again != other
+
+
+class TestShortCutsAreTaken:
+    """If tuning breaks one of these, resize its input here and above, so that the answer stays tested."""
+
+    @pytest.mark.parametrize(
+        ("keys", "fewest_written", "most_written"),
+        [
+            ("rare keys", 310_000, LARGE),
+            ("keys that come often", 110_000, 300_000),
+            ("keys that change type", 121_000, 300_000),
+        ],
+    )
+    async def test_pairs_skip_the_map_sides_table_only_while_keys_are_rare(
+        self, ctx, keys, fewest_written, most_written
+    ):
+        await digits_by(ctx, MANY_KEYS[keys]).count()
+        assert fewest_written <= ctx.jobs[-1].stages[0].metrics.records_written <= most_written
+
+    async def test_a_few_tasks_partition_many_small_maps(self, ctx):
+        await wide(ctx).group_by_key(250).count()
+        assert [stage.partitions for stage in ctx.jobs[-1].stages] == [200, 2, 250]

@@ -164,3 +164,14 @@ async def test_thousands_of_partitions_need_few_files_and_descriptors(tmp_path):
         rdd = ctx.range(5000, num_slices=300).key_by(str).group_by_key(2000)
         assert await rdd.count() == 5000
         assert 300 <= len(blocks(tmp_path)) < 310
+
+
+async def test_all_nans_are_one_key_when_spilling():
+    def nans_and_spill(rows):
+        totals = [total for key, total in rows if key != key]
+        return [(totals, aiordd.TaskContext.get().metrics.bytes_spilled > 0)]
+
+    async with aiordd.Context(workers=1, memory="256KB", progress=False) as ctx:
+        pairs = ctx.range(30_000, num_slices=2).map(lambda n: (float("nan") if n % 3 == 0 else n, 1))
+        for totals in (pairs.reduce_by_key(add, 1), pairs.group_by_key(1).map_values(len)):
+            assert await totals.map_partitions(nans_and_spill).collect() == [([10_000], True)]

@@ -140,3 +140,21 @@ async def test_a_record_past_the_limit_is_refused(inline_ctx, write, name, lengt
 async def test_bad_arguments_fail_where_they_are_written(inline_ctx, options):
     with pytest.raises((LookupError, ValueError, TypeError)):
         inline_ctx.text_file("a", **options)
+
+
+async def test_a_piped_command_is_told_its_input_file(ctx, tmp_path):
+    paths = [tmp_path / "a.txt", tmp_path / "b c.txt"]
+    for path in paths:
+        path.write_text("line\n")
+    command = ["sh", "-c", 'echo "$map_input_file|$mapreduce_map_input_file"']
+    assert await ctx.text_file(paths).map(str).pipe(command).collect() == [f"{p}|{p}" for p in paths]
+
+
+async def test_tasks_and_errors_name_the_input_file(ctx, tmp_path):
+    path = tmp_path / "numbers.txt"
+    path.write_text("1\ntwo\n")
+    lines = ctx.text_file(path, 1)
+    assert await lines.map(lambda _: aiordd.TaskContext.get().input_file).first() == (str(path), 0, 6)
+    with pytest.raises(ValueError, match="invalid literal") as caught:
+        await lines.map(int).sum()
+    assert f"input file {path}" in caught.value.__notes__[0]

@@ -99,3 +99,8 @@ async def test_numpy_numbers_serve_as_arguments(ctx):
     numbers = ctx.range(np.int64(6), num_slices=np.int64(2)).repartition(np.int32(1))
     assert await numbers.sample(False, np.float32(1), np.int64(3)).take(np.int64(2)) == [0, 1]
     assert await numbers.histogram(np.linspace(0, 6, 3)) == ([0, 3, 6], [3, 3])
+
+
+async def test_rdds_of_two_contexts_do_not_mix(pctx, inline_ctx):
+    with pytest.raises(ValueError, match="different contexts"):
+        pctx.range(1).union(inline_ctx.range(1))

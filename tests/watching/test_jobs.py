@@ -8,14 +8,9 @@ from collections import Counter
 from operator import add
 
 import pytest
+from probes import until
 
 import aiordd
-
-
-async def until(condition):
-    async with asyncio.timeout(10):
-        while not condition():
-            await asyncio.sleep(0.01)
 
 
 async def test_a_job_reports_its_stages_tasks_and_counts(ctx):
