@@ -5,6 +5,8 @@ import os
 import signal
 import sys
 import textwrap
+import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -66,3 +68,28 @@ async def run_script(folder, source):
     output, errors = await process.communicate()
     assert (process.returncode, errors.decode()) == (0, "")
     return output.decode()
+
+
+def spend():
+    """One unit of work. It takes at least 2 µs, which caps how many fit in a time slice on any machine."""
+    end = time.perf_counter() + 2e-6
+    while time.perf_counter() < end:
+        pass
+    thread = threading.current_thread()
+    thread.work_done = work_done() + 1
+
+
+def work_done():
+    """By this thread."""
+    return getattr(threading.current_thread(), "work_done", 0)
+
+
+class Counted:
+    """A record that costs a unit of work to pickle, and another to unpickle."""
+
+    def __getstate__(self):
+        spend()
+        return 1
+
+    def __setstate__(self, state):
+        spend()
