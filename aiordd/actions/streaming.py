@@ -27,7 +27,7 @@ class RecordStream(Generic[T_co]):
         self._driver, self._node, self._ordered, self._origin = driver, node, ordered, origin
         self._outlet = Outlet()
         self._records: Iterator[Any] = iter(())
-        self._job: asyncio.Task[None] | None = None
+        self._job: asyncio.Future[None] | None = None
         self._closed = False
         self._deadline = 0.0
         self._reader: weakref.ref[Any] | None = None

@@ -148,7 +148,10 @@ class CollectJob(ActiveJob):
 
 
 class Outlet:
-    """The few batches between a streamed job and its reader."""
+    """The few batches between a streamed job and its reader.
+
+    Not one of anyio's memory streams, which lose an item if `asyncio.timeout` ends a read just as it comes.
+    """
 
     def __init__(self) -> None:
         self.batches: deque[Sequence[Any]] = deque()

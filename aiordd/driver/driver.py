@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, TypeVar
 
 from aiordd.core.errors import CallSite, ContextError, JobCancelledError, action_origin, annotate
-from aiordd.core.lifetimes import abandon, stop, wait_shielded
+from aiordd.core.lifetimes import TaskOwner, abandon, stop, wait_shielded
 from aiordd.core.node import Node
 from aiordd.core.node_state import NodeState, Partition
 from aiordd.core.task import current_task, current_updates
@@ -26,7 +26,8 @@ class Driver:
         self.env = env
         self.storage_options = storage_options
         self._scheduler = DAGScheduler(env)
-        self._actions: dict[asyncio.Task[Any], Callable[[BaseException], None]] = {}
+        self._tasks = TaskOwner()
+        self._actions: dict[asyncio.Future[Any], Callable[[BaseException], None]] = {}
 
     def claim_loop(self) -> None:
         if self.env.loop is not None:
@@ -34,6 +35,7 @@ class Driver:
         self.env.loop = asyncio.get_running_loop()
 
     async def start(self) -> None:
+        await self._tasks.open()
         await self.env.executor.start(self.env.settings, self._scheduler)
         self.env.default_parallelism = self.env.settings.workers or len(self.env.connections)
 
@@ -43,7 +45,8 @@ class Driver:
         for abort in actions.values():
             abort(JobCancelledError("the Context was closed while the job ran"))
         try:
-            await wait_shielded(*actions)
+            await wait_shielded(*actions)  # Before the group closes, which would cut their clean-up short.
+            await self._tasks.close()
             await self._scheduler.close()
             await self.env.resources.close()
         finally:
@@ -57,7 +60,7 @@ class Driver:
     def check_usable(self) -> None:
         if self.env.closed:
             raise ContextError("this Context is closed; use it inside its `async with` block")
-        if self.env.loop is None:
+        if not self._tasks.is_open:
             raise ContextError("this Context has not started; use `async with aiordd.Context() as ctx:`")
         if asyncio.get_running_loop() is not self.env.loop:
             raise ContextError("this Context belongs to another event loop; make one for each loop")
@@ -74,7 +77,8 @@ class Driver:
         origin: CallSite | None = None,
         name: str | None = None,
         is_job: bool = True,
-    ) -> asyncio.Task[T]:
+        awaited: bool = False,
+    ) -> asyncio.Future[T]:
         """Runs `body` in a task of the engine's own, which no cancel scope of the caller's can reach."""
         self.check_usable()
         groups = active_groups.get()
@@ -116,14 +120,15 @@ class Driver:
                 watch.ended(None)
             return result
 
-        def forget(task: asyncio.Task[T]) -> None:
+        def forget(task: asyncio.Future[T]) -> None:
             if not task.cancelled():
                 task.exception()  # A stream's reader may be gone, and never ask.
             del self._actions[task]
             for group in groups:
                 group._aborts.discard(abort)
 
-        task = asyncio.ensure_future(perform())
+        # `submit` outlives its own task, and a place in the group would slow a tiny job.
+        task = asyncio.ensure_future(perform()) if awaited else self._tasks.start(perform)
         task.add_done_callback(forget)
         self._actions[task] = abort
         for group in groups:
@@ -131,7 +136,7 @@ class Driver:
         return task
 
     async def submit(self, body: Callable[[Action], Coroutine[Any, Any, T]], **options: Any) -> T:
-        task = self.begin(body, **options)
+        task = self.begin(body, awaited=True, **options)
         try:
             await asyncio.wait([task])
             return task.result()

@@ -5,8 +5,6 @@ as a stream from the attempt's worker, which in turn opens the loop's nodes as s
 segments of a partition stay on one worker, and succeed or fail together.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextvars
 import dataclasses
@@ -73,8 +71,8 @@ class AttemptContext(TaskContext):
         self._inputs: dict[PartitionId, list[tuple[int, int, int, list[Block]]]] = {}
         for partition, stages in spec.shuffles.items():
             self._inputs[partition] = [
-                (stage.id, partition[1], n, _blocks_for(stage, n))
-                for stage, segments in stages
+                (shuffle_id, partition[1], n, _blocks_for(stage, n))
+                for shuffle_id, (stage, segments) in stages.items()
                 for n in segments
             ]
         for partition, cached in spec.cached.items():
@@ -139,17 +137,19 @@ class AttemptContext(TaskContext):
 
     def source_of(self, block_name: str) -> Task | None:
         """The task whose current block has this name."""
-        stages = [stage for stages in self.spec.shuffles.values() for stage, _ in stages]
+        stages = [stage for stages in self.spec.shuffles.values() for stage, _ in stages.values()]
         tasks = [*self.spec.cached.values(), *(task for stage in stages for task in stage.tasks.values())]
         return next((task for task in tasks if task.output and task.output.block.name == block_name), None)
 
     def all_metrics(self) -> Metrics:
         own = [getattr(self.metrics, name) for name in _COUNTERS]
-        return Metrics(*map(sum, zip(own, *(s.report[0] for s in self.streams if s.report), strict=True)))
+        return Metrics(*map(sum, zip(own, *(counts for counts, _ in self._reports()), strict=True)))
 
     def all_updates(self) -> list[AccumulatorUpdates]:
-        packed = [stream.report[1] for stream in self.streams if stream.report and stream.report[1]]
-        return [*self.updates, *(updates for data in packed for updates in pickle.loads(data))]
+        return [*self.updates, *(one for _, data in self._reports() if data for one in pickle.loads(data))]
+
+    def _reports(self) -> list[Any]:
+        return [stream.report for stream in self.streams if stream.report]
 
     def locate(self, node: Node[Any], split: Partition) -> Batches[Any]:
         partition = (node.node_state.id, split.index)
@@ -169,7 +169,7 @@ class AttemptContext(TaskContext):
         self.metrics.skipped += 1
 
     async def _from_worker(self, partition: PartitionId) -> Batches[Any]:
-        stream = self.connection.open(self, list(await self._description(partition)), _WINDOW)
+        stream = self.connection.open(self, await self._description(partition), _WINDOW)
         self.streams.append(stream)
         async with aclosing(stream.batches(self)) as batches:
             async for batch in batches:
@@ -228,25 +228,24 @@ class AttemptContext(TaskContext):
             [broadcast.id, await self._env.broadcasts.place(broadcast), shared]
             for broadcast, shared in broadcasts.items()
         ]
-        identity = (self.stage_id, self.partition_id, self.attempt, last[1], self.output_name)
-        fused = list(spec.fused.intersection(parents))
-        line, cuts = (self._line, self.cuts) if root is spec.stage.root else (0, b"")
-        surroundings = (
-            state.as_broadcast.id if state.as_broadcast else state.data,
-            self._surroundings.decimal_context,
-        )
+        is_last = root is spec.stage.root
         return worker.TaskDescription(
-            *identity,
-            nodes,
-            packed.data,
-            inputs,
-            placed,
-            line,
-            self._early,
-            cuts,
-            *surroundings,
-            fused,
-            self._env.settings.optimize,
+            stage_id=self.stage_id,
+            partition_id=self.partition_id,
+            attempt=self.attempt,
+            split_index=last[1],
+            output_name=self.output_name,
+            nodes=nodes,
+            splits=packed.data,
+            inputs=inputs,
+            broadcasts=placed,
+            line=self._line if is_last else 0,
+            early=self._early,
+            cuts=self.cuts if is_last else b"",
+            module_state=state.as_broadcast.id if state.as_broadcast else state.data,
+            decimal_context=self._surroundings.decimal_context,
+            fused=list(spec.fused.intersection(parents)),
+            optimize=self._env.settings.optimize,
         )
 
     def _frame(self, records: Sequence[Any]) -> bytes:
@@ -255,27 +254,27 @@ class AttemptContext(TaskContext):
         if (state := self._surroundings.module_state()) is not self._state:
             self._state = state
             for stream in self.streams:
-                self.connection.send([wire.STATE, stream.id, state.data])
+                self.connection.send(wire.State(stream.id, state.data))
         return frame
 
-    def serve(self, stream: wire.Outgoing, kind: int, *fields: Any) -> None:
+    def serve(self, stream: wire.Outgoing, request: wire.Read | wire.Skip) -> None:
         if self._main is None:
             stream.end()
             return
-        task = stream.start(self._answer(stream, kind, *fields), self._context.copy())
+        task = stream.start(self._answer(stream, request), self._context.copy())
         self._serving.add(task)
         task.add_done_callback(self._serving.discard)
 
-    async def _answer(self, stream: wire.Outgoing, kind: int, *fields: Any) -> None:
+    async def _answer(self, stream: wire.Outgoing, request: wire.Read | wire.Skip) -> None:
         try:
-            if kind == worker.READ:
-                batches = self.open(self.spec.nodes[fields[0]], Partition(fields[1]))
+            if isinstance(request, wire.Read):
+                batches = self.open(self.spec.nodes[request.node_id], Partition(request.split_index))
                 await stream.send_all(batches, self, Framer(self._frame, SLICE / 2))
             else:
-                error = unpack_error(fields[2])
+                policy, error = policies[request.policy_id], unpack_error(request.error)
                 assert isinstance(error, Exception)
-                self.attach_call_site(error, policies[fields[0]].origin, self.partition_id)
-                await self.skip(policies[fields[0]], pickle.loads(fields[1]), error)
+                self.attach_call_site(error, policy.origin, self.partition_id)
+                await self.skip(policy, pickle.loads(request.record), error)
             stream.error = None
         except BaseException as error:
             if not (isinstance(error, asyncio.CancelledError) and (stream.closed or self._main is None)):

@@ -1,6 +1,5 @@
 """What the scheduler needs from a place where tasks run."""
 
-import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
@@ -8,8 +7,8 @@ from typing import Any, Protocol, TypeAlias
 
 from aiordd.storage.blocks import Block
 
-# A list of what msgpack takes; `wire` says which lists there are.
-Message: TypeAlias = list[Any]
+# One of the named tuples in `wire`.
+Message: TypeAlias = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -32,14 +31,12 @@ class Link(ABC):
     # The store that its blocks are in.
     store: str = ""
     pid: int | None = None
+    # Whether the worker is in the driver's own process.
+    in_process = False
 
     @abstractmethod
     def send(self, message: Message) -> None:
-        """Never blocks, and never raises."""
-
-    @abstractmethod
-    def interrupt(self, stream_id: int, ended: asyncio.Future[Any]) -> None:
-        """The stream has been told to close. Uses whatever force it takes for `ended` to come soon."""
+        """Never blocks, and never raises. After a `Close`, it uses what force it takes to end the stream."""
 
     def busy_elsewhere(self, stream_ids: Container[int]) -> bool:
         """Whether the worker is known to be in another stream's call, or still starting."""
@@ -58,6 +55,8 @@ class Listener(Protocol):
 
 
 class Executor(ABC):
+    """Keeps workers alive and stores their blocks. It reaches the driver only through a `Listener`."""
+
     # Equal for two executors exactly when their workers hash keys alike.
     hash_identity: str
     # Whether the workers are in the driver's own process, and so already see its state.

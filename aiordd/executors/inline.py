@@ -1,7 +1,6 @@
 """Runs the workers on the driver's own loop, where a debugger can follow. Functions are still pickled."""
 
 import asyncio
-from typing import Any
 
 from aiordd.executors.base import Link, Listener, Message, Settings
 from aiordd.executors.local import LocalExecutor, hash_identity, usable_cores
@@ -9,6 +8,8 @@ from aiordd.executors.worker import Worker
 
 
 class _InlineLink(Link):
+    in_process = True
+
     def __init__(self, executor: "InlineExecutor", number: int, memory: int, listener: Listener) -> None:
         self.id = f"inline-{number}"
         self.hosts = executor.hosts
@@ -21,9 +22,6 @@ class _InlineLink(Link):
 
     def send(self, message: Message) -> None:
         self._loop.call_soon(self.worker.receive, message)
-
-    def interrupt(self, stream_id: int, ended: asyncio.Future[Any]) -> None:
-        """Nothing can be running: it would be holding this loop."""
 
 
 class InlineExecutor(LocalExecutor):

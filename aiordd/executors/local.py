@@ -38,6 +38,8 @@ def hash_identity() -> str:
 
 
 class LocalExecutor(Executor):
+    """Keeps blocks in a scratch folder, which it writes and empties in a thread of its own."""
+
     _scratch: Scratch | None = None
 
     def open_scratch(self, settings: Settings) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import fcntl
 import gc
-import importlib
 import io
 import logging
 import mmap
@@ -24,8 +23,7 @@ from aiordd.core.pacing import SLICE, Ticker
 from aiordd.core.task import current_task
 from aiordd.executors import wire
 from aiordd.executors.base import Message
-from aiordd.executors.processes import FLAG_BYTES, READY, STOP_SIGNAL, pack, stop_slot, unpacker
-from aiordd.executors.worker import RUNNING, Worker, WorkerTask
+from aiordd.executors.worker import FLAG_BYTES, READY, RUNNING, STOP_SIGNAL, Worker, WorkerTask, stop_slot
 from aiordd.storage.blocks import BlockStore, LocalStore
 
 _ASYNCIO_FOLDER = os.path.dirname(asyncio.__file__)
@@ -49,7 +47,7 @@ class _Printed(io.TextIOBase):
     def flush(self) -> None:
         if self._pending:
             text, self._pending = self._pending, ""
-            self._send([wire.PRINT, self._name, text])
+            self._send(wire.Print(self._name, text))
 
     def fileno(self) -> int:
         return int(self.buffer.fileno())
@@ -66,20 +64,9 @@ class _Logged(logging.Handler):
             plain = {
                 name: value for name, value in vars(record).items() if type(value) in (str, int, float, bool)
             }
-            self._send([wire.LOG, {**plain, "msg": record.message}])
+            self._send(wire.Log({**plain, "msg": record.message}))
         except Exception:
             self.handleError(record)
-
-
-def _configure(path: list[str] | None, folder: str | None, levels: dict[str, int]) -> None:
-    if path is not None:
-        sys.path[:] = path
-        importlib.invalidate_caches()
-    if folder is not None:
-        with contextlib.suppress(OSError):
-            os.chdir(folder)
-    for name, level in levels.items():
-        logging.getLogger(name).setLevel(level)
 
 
 def _interrupt(flags: MutableSequence[int], frame: FrameType | None) -> None:
@@ -88,7 +75,7 @@ def _interrupt(flags: MutableSequence[int], frame: FrameType | None) -> None:
         return
     if flags[stop_slot(task.stream.id)] != task.stream.id:
         return
-    # The engine soon reads the CLOSE message by itself, and a half-imported module would stay broken.
+    # The engine soon reads the `Close` message by itself, and a half-imported module would stay broken.
     protected = PACKAGE_FOLDER if flags[RUNNING] else (PACKAGE_FOLDER, _ASYNCIO_FOLDER)
     importing = any(outer.f_code.co_name == "_find_and_load" for outer, _ in traceback.walk_stack(frame))
     if not importing and not frame.f_code.co_filename.startswith(protected):
@@ -123,16 +110,16 @@ async def _serve(connection: socket.socket, store: BlockStore, memory: int, flag
 
     def send(message: Message) -> None:
         # It blocks, so that nothing waits in a buffer while a long call holds the loop.
-        data = pack(message)
+        data = wire.pack(wire.tagged(message))
         with sending, contextlib.suppress(OSError):
             connection.sendall(data)
 
-    worker = Worker(send, store, memory, flags, _configure)
+    worker = Worker(send, store, memory, flags)
     store.attach(worker)
     _tick_by_cpu_time(worker.ticker)
     sys.stdout, sys.stderr = _Printed(send, "stdout"), _Printed(send, "stderr")
     logging.root.addHandler(_Logged(send))
-    loop, messages, closed = asyncio.get_running_loop(), unpacker(), asyncio.Event()
+    loop, messages, closed = asyncio.get_running_loop(), wire.unpacker(), asyncio.Event()
 
     def read() -> None:
         try:
@@ -144,7 +131,7 @@ async def _serve(connection: socket.socket, store: BlockStore, memory: int, flag
             closed.set()
         messages.feed(data)
         for message in messages:
-            worker.receive(message)
+            worker.receive(wire.named(message))
 
     loop.add_reader(connection, read)
     flags[READY] = 1

@@ -1,13 +1,12 @@
 """Worker processes on this machine, each behind one socket pair.
 
-A cancelled task is stopped in three steps: the CLOSE message; then a signal, which raises only inside
+A cancelled task is stopped in three steps: the `Close` message; then a signal, which raises only inside
 that task's own code; then, if it is stuck in a C call, the death of its worker, which is replaced.
 """
 
 import asyncio
 import contextlib
 import contextvars
-import logging
 import mmap
 import os
 import signal
@@ -15,61 +14,37 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
-import msgpack
+import anyio
 
 from aiordd.core.errors import PACKAGE_FOLDER, log
-from aiordd.core.lifetimes import stop
+from aiordd.core.lifetimes import TaskOwner
 from aiordd.executors import wire
 from aiordd.executors.base import Link, Listener, Message, Settings
 from aiordd.executors.local import LocalExecutor, hash_identity, usable_cores
-from aiordd.executors.worker import RUNNING
-
-# The flags are 64-bit slots that both processes map: RUNNING, READY, then streams to stop.
-FLAG_BYTES = 4096
-READY = 1
-# Ignored by default, so it cannot kill a worker that is still starting.
-STOP_SIGNAL = signal.SIGURG
+from aiordd.executors.worker import FLAG_BYTES, READY, RUNNING, STOP_SIGNAL, stop_slot
 
 _SIGNAL_AFTER = 0.03
 _KILL_PLAIN_CODE_AFTER = 0.4
 _KILL_ANYTHING_AFTER = 3.0
 _CLOSE_SECONDS = 5.0
-_BOOT = "import sys; sys.path[:] = sys.argv[6:]; from aiordd.executors.process_main import main; main()"
+WORKER_BOOT = "from aiordd.executors.process_main import main; main()"
 
 
-def stop_slot(stream_id: int) -> int:
-    return 2 + stream_id % (FLAG_BYTES // 8 - 2)
+class ChildProcess(asyncio.Protocol):
+    """A Python process that runs `boot`, and the socket over which it sends and takes msgpack arrays."""
 
-
-def pack(message: Message) -> bytes:
-    # File names and printed text may hold lone surrogates.
-    return msgpack.packb(message, unicode_errors="surrogatepass")  # type: ignore[no-any-return]
-
-
-def unpacker() -> Any:
-    return msgpack.Unpacker(max_buffer_size=0, unicode_errors="surrogatepass", read_size=1 << 16)
-
-
-def log_levels() -> dict[str, int]:
-    loggers = list(logging.root.manager.loggerDict.items())
-    return {"": logging.root.level} | {
-        name: level for name, it in loggers if (level := getattr(it, "level", 0))
-    }
-
-
-class WorkerProcess(Link, asyncio.Protocol):
-    def __init__(self, folder: str, settings: Settings, boot: str = _BOOT) -> None:
+    def __init__(self, folder: str, settings: Settings, boot: str) -> None:
         self._loop = asyncio.get_running_loop()
-        self._unpacker = unpacker()
-        self._surroundings: object = None
-        self._killed_for: int | None = None
+        self._unpacker = wire.unpacker()
+        self._closing = False
         self._disconnected = asyncio.Event()
         self._transport: Any = None
         self._socket, theirs = socket.socketpair()
         watched, self._lifeline = os.pipe()
+        boot = f"import sys; sys.path[:] = sys.argv[6:]; {boot}"
         try:
             with tempfile.TemporaryFile(dir=folder if os.path.isdir(folder) else None) as flags:
                 flags.truncate(FLAG_BYTES)
@@ -91,12 +66,10 @@ class WorkerProcess(Link, asyncio.Protocol):
         finally:
             theirs.close()
             os.close(watched)
-        self.pid = self._process.pid
-        self.id = f"process-{self.pid}"
 
-    async def connect(self, joined: Callable[[Link], Callable[[Message], None]]) -> None:
+    async def connect(self, receive: Callable[[list[Any]], None]) -> None:
+        self._receive = receive
         await self._loop.create_unix_connection(lambda: self, sock=self._socket)
-        self._receive = joined(self)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = transport
@@ -109,74 +82,32 @@ class WorkerProcess(Link, asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         self._disconnected.set()
 
-    def send(self, message: Message) -> None:
-        if self._transport.is_closing():
-            return
-        if message[0] == wire.OPEN and (now := self.surroundings()) != self._surroundings:
-            self._surroundings = now
-            self._transport.write(pack([wire.CONFIGURE, *now]))
-        self._transport.write(pack(message))
-
-    def surroundings(self) -> list[Any]:
-        """What a worker follows as the driver changes it: the import path, folder and log levels."""
-        try:
-            folder = os.getcwd()
-        except FileNotFoundError:
-            folder = "/"
-        return [[*map(str, sys.path)], folder, log_levels()]
-
-    def interrupt(self, stream_id: int, ended: asyncio.Future[Any], stuck: float = 0.0) -> None:
-        def look() -> None:
-            if ended.done() or self._disconnected.is_set():
-                return
-            running = self._flags[RUNNING]
-            if self.busy_elsewhere([stream_id]):
-                self.interrupt(stream_id, ended)  # Another job's call is in the way, and may finish.
-            elif stuck > (_KILL_PLAIN_CODE_AFTER if running else _KILL_ANYTHING_AFTER):
-                self._killed_for = stream_id
-                self.kill()
-            else:
-                self._flags[stop_slot(stream_id)] = stream_id
-                self._process.send_signal(STOP_SIGNAL)
-                self.interrupt(stream_id, ended, stuck + _SIGNAL_AFTER)
-
-        self._loop.call_later(_SIGNAL_AFTER, look)
-
-    def busy_elsewhere(self, stream_ids: Container[int]) -> bool:
-        running = self._flags[RUNNING]
-        return not self.started or (running != 0 and running not in stream_ids)
+    def write(self, array: Sequence[Any]) -> None:
+        if not (self._closing or self._transport.is_closing()):
+            self._transport.write(wire.pack(array))
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
 
-    @property
-    def started(self) -> bool:
-        return bool(self._flags[READY])
-
-    async def departure(self) -> tuple[str, int | None]:
-        """Waits for the worker to die. Returns why, and the stream that is to blame if that is known."""
+    async def departure(self) -> str:
+        """Waits for the process to die, and says how it did."""
         await self._disconnected.wait()
-        status = await self._reap()
-        reason = f"exited with status {status}"
-        if status < 0:
-            reason = f"was killed by {signal.Signals(-status).name}"
-        return reason, self._killed_for or self._flags[RUNNING] or None
-
-    async def _reap(self) -> int:
         self.kill()
         while (status := self._process.poll()) is None:
             await asyncio.sleep(0.001)
-        return status
+        return (
+            f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        )
 
-    async def close(self) -> None:
-        """Lets the worker leave its resources, and then makes sure that it is gone."""
+    async def close(self, seconds: float) -> None:
+        """Gives the process `seconds` to clean up, and then makes sure that it is gone."""
+        self._closing = True
         try:
             if self._transport is not None and not self._transport.is_closing():
                 self._transport.write_eof()
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_CLOSE_SECONDS if self._surroundings else 0):
-                        await self._disconnected.wait()
+                with anyio.move_on_after(seconds, shield=True):
+                    await self._disconnected.wait()
         finally:
             if self._process.returncode is None:
                 self.kill()
@@ -185,42 +116,96 @@ class WorkerProcess(Link, asyncio.Protocol):
             os.close(self._lifeline)
 
 
+class WorkerProcess(ChildProcess, Link):
+    """A worker in a child process. It signals or kills that process if a closed stream does not end."""
+
+    def __init__(self, folder: str, settings: Settings, boot: str = WORKER_BOOT) -> None:
+        super().__init__(folder, settings, boot)
+        self.pid = self._process.pid
+        self.id = f"process-{self.pid}"
+        self._streams: set[int] = set()
+        self._used = False
+        self._killed_for: int | None = None
+
+    async def serve(self, listener: Listener, joined: asyncio.Future[None]) -> None:
+        """Returns once the process is gone."""
+        try:
+            await self.connect(self._received)
+            self._tell = listener.joined(self)
+            if not joined.done():
+                joined.set_result(None)
+            listener.left(self, await self.departure(), self._killed_for or self._flags[RUNNING] or None)
+        finally:
+            await self.close(_CLOSE_SECONDS if self._used else 0)
+
+    def _received(self, array: list[Any]) -> None:
+        if isinstance(message := wire.named(array), wire.End):
+            self._streams.discard(message.stream)
+        self._tell(message)
+
+    def send(self, message: Message) -> None:
+        self.write(wire.tagged(message))
+        if isinstance(message, wire.Open):
+            self._used = True
+            self._streams.add(message.stream)
+        elif isinstance(message, wire.Close):
+            self._loop.call_later(_SIGNAL_AFTER, self._interrupt, message.stream, 0.0)
+
+    def _interrupt(self, stream_id: int, stuck: float) -> None:
+        if stream_id not in self._streams or self._disconnected.is_set():
+            return
+        running = self._flags[RUNNING]
+        if self.busy_elsewhere([stream_id]):
+            stuck = 0.0  # Another job's call is in the way, and may finish.
+        elif stuck > (_KILL_PLAIN_CODE_AFTER if running else _KILL_ANYTHING_AFTER):
+            self._killed_for = stream_id
+            self.kill()
+            return
+        else:
+            self._flags[stop_slot(stream_id)] = stream_id
+            self._process.send_signal(STOP_SIGNAL)
+            stuck += _SIGNAL_AFTER
+        self._loop.call_later(_SIGNAL_AFTER, self._interrupt, stream_id, stuck)
+
+    def busy_elsewhere(self, stream_ids: Container[int]) -> bool:
+        running = self._flags[RUNNING]
+        return not self.started or (running != 0 and running not in stream_ids)
+
+    @property
+    def started(self) -> bool:
+        return bool(self._flags[READY])
+
+
 class ProcessExecutor(LocalExecutor):
+    """Owns one task for each worker process, which replaces the process when it dies."""
+
     def __init__(self) -> None:
-        self._keepers: list[asyncio.Task[None]] = []
+        self.tasks = TaskOwner()
 
     async def start(self, settings: Settings, listener: Listener) -> None:
         self.hash_identity = f"{hash_identity()}/{settings.hash_seed}"
         self.open_scratch(settings)
+        await self.tasks.open()
         for _ in range(settings.workers or usable_cores()):
             await self.add_worker(settings, listener)
 
     async def add_worker(self, settings: Settings, listener: Listener) -> None:
-        loop = asyncio.get_running_loop()
-        joined = loop.create_future()
-        keeper = loop.create_task(self._keep(settings, listener, joined), context=contextvars.Context())
-        self._keepers.append(keeper)
+        joined = asyncio.get_running_loop().create_future()
+        contextvars.Context().run(self.tasks.start, self._keep, settings, listener, joined)
         await joined
 
     def spawn(self, settings: Settings) -> WorkerProcess:
         return WorkerProcess(self.store.folder, settings)
 
     async def _keep(self, settings: Settings, listener: Listener, joined: asyncio.Future[None]) -> None:
-        """Keeps one worker alive."""
         delay = 0.0
         while True:
             started = False
             try:
                 worker = self.spawn(settings)
-                try:
-                    worker.hosts = self.hosts
-                    await worker.connect(listener.joined)
-                    if not joined.done():
-                        joined.set_result(None)
-                    listener.left(worker, *await worker.departure())
-                    started = worker.started
-                finally:
-                    await worker.close()
+                worker.hosts = self.hosts
+                await worker.serve(listener, joined)
+                started = worker.started
             except OSError as error:
                 if not joined.done():
                     joined.set_exception(error)
@@ -230,5 +215,5 @@ class ProcessExecutor(LocalExecutor):
             await asyncio.sleep(delay)
 
     async def close(self) -> None:
-        await stop(*self._keepers)
+        await self.tasks.close()
         await super().close()

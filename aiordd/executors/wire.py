@@ -1,15 +1,18 @@
 """The protocol between the driver and a worker: remote async generators, in either direction.
 
-The reader sends OPEN with a request and a window, CREDIT as it uses frames up, and CLOSE if it leaves
-early. The server sends a FRAME for each credit, and always one END, with an error or without.
+The reader sends `Open` with a request and a window, `Credit` as it uses frames up, and `Close` if it leaves
+early. The server sends a `Frame` for each credit, and always one `End`, with an error or without.
+Between processes, a message is a msgpack array: the name of its class, and then its fields.
 """
 
 import asyncio
 import contextvars
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import aclosing
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+import msgpack
 
 from aiordd.core.batches.streams import Batches
 from aiordd.core.lifetimes import abandon
@@ -21,18 +24,102 @@ from aiordd.storage.codec import Framer, decode
 
 T = TypeVar("T")
 
-# Streams, in both directions.
-OPEN, FRAME, CREDIT, CLOSE, END, PROGRESS = range(6)
-# To a worker: the driver's surroundings, a broadcast or resource to let go of, and a task's module state.
-CONFIGURE, FORGET, STATE = range(6, 9)
-# From a worker: what its functions print and log.
-PRINT, LOG = range(9, 11)
+
+class Open(NamedTuple):
+    stream: int
+    # To a worker, a `TaskDescription`. From one, a `Read` or a `Skip`, tagged.
+    request: Any
+    window: int
 
 
-def _error_of(packed: list[Any] | None) -> BaseException | None:
-    if packed is None:
-        return None
-    return unpack_error(packed) if packed else asyncio.CancelledError()
+class Frame(NamedTuple):
+    stream: int
+    data: bytes
+    input_file: Any
+
+
+class Credit(NamedTuple):
+    stream: int
+    frames: int
+
+
+class Close(NamedTuple):
+    stream: int
+
+
+class Progress(NamedTuple):
+    stream: int
+    report: Any
+
+
+class End(NamedTuple):
+    stream: int
+    report: Any
+    # A packed error; None once all has been sent; empty if it was stopped before that.
+    error: list[Any] | None
+
+
+# To a worker: what it follows as the driver changes it, a broadcast or resource to release, and module state.
+class Configure(NamedTuple):
+    path: list[str]
+    folder: str | None
+    log_levels: dict[str, int]
+
+
+class Forget(NamedTuple):
+    id: int
+
+
+class State(NamedTuple):
+    stream: int
+    pickled: bytes
+
+
+# From a worker: what its functions print and log, and what the task on the stream `task` asks of the driver.
+class Print(NamedTuple):
+    file: str
+    text: str
+
+
+class Log(NamedTuple):
+    record: dict[str, Any]
+
+
+class Read(NamedTuple):
+    task: int
+    node_id: int
+    split_index: int
+
+
+class Skip(NamedTuple):
+    task: int
+    policy_id: int
+    record: bytes
+    error: list[Any]
+
+
+_KINDS: dict[str, Callable[..., Message]] = {
+    kind.__name__: kind
+    for kind in (Open, Frame, Credit, Close, Progress, End, Configure, Forget, State, Print, Log, Read, Skip)
+}
+
+
+def tagged(message: Message) -> Sequence[Any]:
+    return (type(message).__name__, *message)
+
+
+def named(array: Sequence[Any]) -> Any:
+    kind, *fields = array
+    return _KINDS[kind](*fields)
+
+
+def pack(array: Sequence[Any]) -> bytes:
+    # File names and printed text may hold lone surrogates.
+    return msgpack.packb(array, unicode_errors="surrogatepass")  # type: ignore[no-any-return]
+
+
+def unpacker() -> Any:
+    return msgpack.Unpacker(max_buffer_size=0, unicode_errors="surrogatepass", read_size=1 << 16)
 
 
 class Incoming:
@@ -42,7 +129,7 @@ class Incoming:
         self.id = new_id()
         self._peer = peer
         self._window = window
-        self._frames: deque[tuple[bytes, Any]] = deque()
+        self._frames: deque[Frame] = deque()
         self._arrived = asyncio.Event()
         self._closed = False
         self.error: BaseException | None = None
@@ -52,11 +139,11 @@ class Incoming:
         # The frame that the latest batch came in.
         self.frame = b""
         peer.incoming[self.id] = self
-        peer.send([OPEN, self.id, request, window])
+        peer.send(Open(self.id, request, window))
 
-    def deliver(self, frame: bytes, input_file: Any) -> None:
+    def deliver(self, frame: Frame) -> None:
         if not self._closed:
-            self._frames.append((frame, input_file))
+            self._frames.append(frame)
             self._arrived.set()
 
     def end(self, error: BaseException | None) -> None:
@@ -67,8 +154,7 @@ class Incoming:
 
     def close(self) -> None:
         if not self._closed and not self.ended.done():
-            self._peer.send([CLOSE, self.id])
-            self._peer.on_close(self)
+            self._peer.send(Close(self.id))
         self._closed = True
         self._frames.clear()
 
@@ -81,14 +167,13 @@ class Incoming:
                     await self._arrived.wait()
                     continue
                 await task.pause()
-                frame, input_file = self._frames.popleft()
+                _, self.frame, input_file = self._frames.popleft()
                 if input_file:
                     task.input_file = InputFile(*input_file)
-                self.frame = frame
-                yield decode(frame)
+                yield decode(self.frame)
                 used += 1
                 if 2 * used >= self._window and not self.ended.done():
-                    self._peer.send([CREDIT, self.id, used])
+                    self._peer.send(Credit(self.id, used))
                     used = 0
             if self.error is not None:
                 error, self.error = self.error, None
@@ -108,7 +193,6 @@ class Outgoing:
         self.closed = False
         self.task: asyncio.Task[Any] | None = None
         self.report: Any = None
-        # A packed error; None once all has been sent; empty if it was stopped before that.
         self.error: list[Any] | None = []
 
     def start(self, work: Coroutine[Any, Any, T], context: contextvars.Context) -> asyncio.Task[T]:
@@ -120,7 +204,7 @@ class Outgoing:
         # The task's context leads back here, and that cycle would keep its functions and records.
         self.task = None
         self._peer.outgoing.pop(self.id, None)
-        self._peer.send([END, self.id, self.report, self.error])
+        self._peer.send(End(self.id, self.report, self.error))
 
     def grant(self, credit: int) -> None:
         self._credit += credit
@@ -138,7 +222,7 @@ class Outgoing:
     async def send_all(self, batches: Batches[Any], task: TaskContext, framer: Framer) -> None:
         async with aclosing(framer.all_frames(batches)) as frames:
             async for frame, _ in frames:
-                self._peer.send([FRAME, self.id, frame, task.input_file and list(task.input_file)])
+                self._peer.send(Frame(self.id, frame, task.input_file))
                 self._credit -= 1
                 # Before the next batch is made, not after: its calls may cost money.
                 while not self._credit:
@@ -148,7 +232,7 @@ class Outgoing:
 
 
 class Peer:
-    """One end of a connection."""
+    """One end of a connection. It passes each message to its stream, and the rest to `on_other`."""
 
     def __init__(self, send: Callable[[Message], None]) -> None:
         self.send = send
@@ -159,28 +243,26 @@ class Peer:
         """Calls `stream.start` or `stream.end`."""
         raise NotImplementedError
 
-    def on_close(self, stream: Incoming) -> None:
-        """This side has left a stream early."""
-
-    def on_other(self, kind: int, *fields: Any) -> None:
+    def on_other(self, message: Message) -> None:
+        """Also gets what comes for a stream that has ended."""
         raise NotImplementedError
 
     def receive(self, message: Message) -> None:
-        kind, stream_id, *fields = message
-        if kind == OPEN:
-            self.outgoing[stream_id] = Outgoing(self, stream_id, fields[1])
-            self.serve(self.outgoing[stream_id], fields[0])
-        elif kind in (CREDIT, CLOSE):
-            if (served := self.outgoing.get(stream_id)) is not None:
-                served.grant(*fields) if kind == CREDIT else served.close()
-        elif kind in (FRAME, END, PROGRESS):
-            if (stream := self.incoming.get(stream_id)) is None:
-                return
-            if kind == FRAME:
-                stream.deliver(*fields)
-            else:
-                stream.report = fields[0]
-                if kind == END:
-                    stream.end(_error_of(fields[1]))
-        else:
-            self.on_other(*message)
+        match message:
+            case Open(stream, request, window):
+                self.outgoing[stream] = Outgoing(self, stream, window)
+                self.serve(self.outgoing[stream], request)
+            case Frame(stream) if stream in self.incoming:
+                self.incoming[stream].deliver(message)
+            case End(stream, report, error) if stream in self.incoming:
+                self.incoming[stream].report = report
+                stopped = None if error is None else asyncio.CancelledError()
+                self.incoming[stream].end(unpack_error(error) if error else stopped)
+            case Progress(stream, report) if stream in self.incoming:
+                self.incoming[stream].report = report
+            case Credit(stream, frames) if stream in self.outgoing:
+                self.outgoing[stream].grant(frames)
+            case Close(stream) if stream in self.outgoing:
+                self.outgoing[stream].close()
+            case _:
+                self.on_other(message)

@@ -3,9 +3,14 @@
 import asyncio
 import contextvars
 import dataclasses
+import importlib
+import logging
+import os
 import pickle
+import signal
+import sys
 from collections.abc import Callable, MutableSequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -36,15 +41,21 @@ from aiordd.storage.workspace import STREAMED, Workspace, unpack_cuts
 
 # How a node of a task arrives: pickled, pickled in a block, as cached blocks, or as a stream from the loop.
 PICKLED, IN_BLOCK, CACHED, ON_LOOP = range(4)
-# What a worker may ask of the driver.
-READ, SKIP = range(2)
-# Where in the flags the stream whose plain code is running shows; 0 for none.
-RUNNING = 0
+# The flags are 64-bit slots that a worker's process shares with its parent: the stream whose plain code is
+# running (0 for none), whether it is ready, and then streams to stop.
+FLAG_BYTES = 4096
+RUNNING, READY = range(2)
+# Ignored by default, so it cannot kill a worker that is still starting.
+STOP_SIGNAL = signal.SIGURG
 
 _PROGRESS_SECONDS = 0.2
 _LONGEST_WAIT = 0.05
 
 Turn = asyncio.Task[bool]
+
+
+def stop_slot(stream_id: int) -> int:
+    return 2 + stream_id % (FLAG_BYTES // 8 - 2)
 
 
 class TaskDescription(NamedTuple):
@@ -81,7 +92,8 @@ class _OnLoop(Node[Any]):
     window = 1
 
     def compute_batches(self, split: Partition, task: Any) -> Batches[Any]:
-        batches: Batches[Any] = task.ask([READ, self.node_state.id, split.index], self.window)
+        request = wire.Read(task.stream.id, self.node_state.id, split.index)
+        batches: Batches[Any] = task.ask(request, self.window)
         return batches
 
 
@@ -147,8 +159,8 @@ class WorkerTask(TaskContext):
     def read_shuffle(self, dependency: ShuffleDependency, index: int) -> Batches[Any]:
         return read_shuffle(dependency, index, self)
 
-    async def ask(self, request: list[Any], window: int) -> Batches[Any]:
-        stream = wire.Incoming(self._worker, [self.stream.id, *request], window)
+    async def ask(self, request: wire.Read | wire.Skip, window: int) -> Batches[Any]:
+        stream = wire.Incoming(self._worker, wire.tagged(request), window)
         async with aclosing(stream.batches(self)) as batches:
             async for batch in batches:
                 yield batch
@@ -160,17 +172,19 @@ class WorkerTask(TaskContext):
             packed = dumps(record)
         except ShippingError:
             packed = dumps(repr(record))
-        async with aclosing(self.ask([SKIP, policy.id, packed, pack_error(error)], 1)) as answer:
+        request = wire.Skip(self.stream.id, policy.id, packed, pack_error(error))
+        async with aclosing(self.ask(request, 1)) as answer:
             await anext(answer, None)
 
     def show_progress_later(self) -> None:
         self.progress_timer = asyncio.get_running_loop().call_later(_PROGRESS_SECONDS, self._show_progress)
 
     def _show_progress(self) -> None:
-        self._worker.send([wire.PROGRESS, self.stream.id, self.report(final=False)])
+        self._worker.send(wire.Progress(self.stream.id, self.report(final=False)))
         self.show_progress_later()
 
     def report(self, *, final: bool) -> list[Any]:
+        """The counters, and at the end any accumulator updates, pickled."""
         counts = [getattr(self.metrics, field.name) for field in dataclasses.fields(self.metrics)]
         return [counts, dumps(self.updates) if final and self.updates else None]
 
@@ -179,12 +193,7 @@ class Worker(wire.Peer):
     """Owns one task for each stream that the driver opens, and the memory and resources that they share."""
 
     def __init__(
-        self,
-        send: Callable[[Message], None],
-        store: BlockStore,
-        memory: int,
-        flags: MutableSequence[int],
-        configure: Callable[..., None] | None = None,
+        self, send: Callable[[Message], None], store: BlockStore, memory: int, flags: MutableSequence[int]
     ) -> None:
         super().__init__(send)
         self.store = store
@@ -194,7 +203,6 @@ class Worker(wire.Peer):
         self.pacer = Pacer()
         self.ticker = Ticker()
         self.resources = Resources()
-        self._configure = configure
         self._broadcasts: dict[int, Any] = {}
         self._loading: dict[int, Once[None]] = {}
         self._tasks: dict[int, WorkerTask] = {}
@@ -207,17 +215,23 @@ class Worker(wire.Peer):
         if description.line:
             self._last_in_line[description.line] = task
 
-    def on_other(self, kind: int, *fields: Any) -> None:
-        if kind == wire.FORGET and fields[0] < 0:
-            self.resources.release(fields[0])
-        elif kind == wire.FORGET:
-            self._broadcasts.pop(fields[0], None)
-            self._loading.pop(fields[0], None)
-        elif kind == wire.STATE:
-            if (task := self._tasks.get(fields[0])) is not None:
-                task.user_code.module_state = pickle.loads(fields[1])
-        elif self._configure is not None:
-            self._configure(*fields)
+    def on_other(self, message: Message) -> None:
+        match message:
+            case wire.Forget(resource_id) if resource_id < 0:
+                self.resources.release(resource_id)
+            case wire.Forget(broadcast_id):
+                self._broadcasts.pop(broadcast_id, None)
+                self._loading.pop(broadcast_id, None)
+            case wire.State(stream, pickled) if stream in self._tasks:
+                self._tasks[stream].user_code.module_state = pickle.loads(pickled)
+            case wire.Configure(path, folder, log_levels):
+                sys.path[:] = path
+                importlib.invalidate_caches()
+                if folder is not None:
+                    with suppress(OSError):
+                        os.chdir(folder)
+                for name, level in log_levels.items():
+                    logging.getLogger(name).setLevel(level)
 
     async def close(self) -> None:
         streams = list(self.outgoing.values())
@@ -293,9 +307,8 @@ class Worker(wire.Peer):
                 node = unpack(payload if arrival == PICKLED else await self._read_block(blocks[payload]))
             else:
                 node = object.__new__(CachedBlocks if arrival == CACHED else _OnLoop)
-                vars(node).update(
-                    node_state=NodeState(found.node_id, CallSite(*payload[0])), window=payload[1]
-                )
+                origin, window = payload
+                vars(node).update(node_state=NodeState(found.node_id, CallSite(*origin)), window=window)
             found.nodes[found.node_id] = node
         found.node_id = None
         task.splits = unpack(description.splits) if description.splits else {}

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 
 from starlette.types import Message, Receive, Scope
 
-from aiordd.core.lifetimes import stop
+from aiordd.core.lifetimes import TaskOwner, abandon
 
 # The usual status for a request whose client closed it. Only logs and middleware see it.
 CLIENT_LEFT = 499
@@ -19,6 +19,8 @@ _READ_AHEAD = 1 << 20
 
 
 class Inbox:
+    """The only caller of a request's `receive`. It owns the task that watches for a disconnect."""
+
     def __init__(self, receive: Receive) -> None:
         self._receive = receive
         self._ahead: deque[Message] = deque()
@@ -57,11 +59,17 @@ class Inbox:
 
     @asynccontextmanager
     async def on_disconnect(self, callback: Callable[[], object]) -> AsyncIterator[None]:
-        watching = asyncio.create_task(self._watch(callback))
+        tasks = TaskOwner()
         try:
-            yield
+            await tasks.open()
+            watching = tasks.start(self._watch, callback)
+            try:
+                yield
+            finally:
+                # At once, so that it begins no read: middleware drops a chunk whose read is cancelled.
+                abandon(watching)
         finally:
-            await stop(watching)
+            await tasks.close()
 
     async def _watch(self, callback: Callable[[], object]) -> None:
         while not self._left:

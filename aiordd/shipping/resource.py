@@ -74,7 +74,7 @@ def resource(
 
 
 class Resources:
-    """The resources that one process has entered."""
+    """The resources that one process has entered. It owns the tasks that enter and leave them."""
 
     def __init__(self, dropped: Callable[[int], None] | None = None) -> None:
         # Only the driver, which has the originals, can tell that one has been dropped.

@@ -1,7 +1,6 @@
 """The driver's picture of the cluster: its nodes and their workers, as the gateway reports them."""
 
 import asyncio
-import contextlib
 import contextvars
 import pickle
 from collections.abc import Callable
@@ -9,15 +8,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aiordd.core.errors import WorkerLostError, log
-from aiordd.core.lifetimes import stop
+from aiordd.core.lifetimes import TaskOwner
 from aiordd.core.node_state import new_id
 from aiordd.executors import wire
 from aiordd.executors.base import Link, Listener, Message
-from aiordd.executors.processes import WorkerProcess
+from aiordd.executors.processes import ChildProcess
 from aiordd.executors.ray import messages
 from aiordd.shipping.exceptions import pack_error, unpack_error
 
-_BOOT = "import sys; sys.path[:] = sys.argv[6:]; from aiordd.executors.ray.gateway_main import main; main()"
+_BOOT = "from aiordd.executors.ray.gateway_main import main; main()"
 _CLOSE_SECONDS = 20.0
 _RECONNECT_SECONDS = 5.0
 
@@ -34,26 +33,19 @@ class Member:
     hosts: list[str]
     cores: int
     workers: int = 0
-    surroundings: object = None
-    calls: set[int] = field(default_factory=set)
+    # Each gets a result and a packed error, or None if the node is lost.
+    calls: dict[int, asyncio.Future[Any]] = field(default_factory=dict)
 
 
 class _RemoteWorker(Link):
     receive: Callable[[Message], None]
 
-    def __init__(self, gateway: WorkerProcess, member: Member, worker_id: str, pid: int) -> None:
+    def __init__(self, gateway: ChildProcess, member: Member, worker_id: str, pid: int) -> None:
         self.id, self.pid, self.store, self.hosts = worker_id, pid, member.store, member.hosts
         self._gateway = gateway
-        self._member = member
 
     def send(self, message: Message) -> None:
-        if message[0] == wire.OPEN and (now := self._gateway.surroundings()) != self._member.surroundings:
-            self._member.surroundings = now
-            self.send([wire.CONFIGURE, *now])
-        self._gateway.send([messages.SEND, self.store, self.id, message])
-
-    def interrupt(self, stream_id: int, ended: asyncio.Future[Any]) -> None:
-        """The node does it, when it passes the CLOSE message on."""
+        self._gateway.write([messages.SEND, self.store, self.id, wire.tagged(message)])
 
 
 class _Refusal(Link):
@@ -66,12 +58,9 @@ class _Refusal(Link):
         self._receive = listener.joined(self)
 
     def send(self, message: Message) -> None:
-        if message[0] == wire.OPEN:
-            end = [wire.END, message[1], None, pack_error(WorkerLostError(self.reason))]
+        if isinstance(message, wire.Open):
+            end = wire.End(message.stream, None, pack_error(WorkerLostError(self.reason)))
             asyncio.get_running_loop().call_soon(self._receive, end)
-
-    def interrupt(self, stream_id: int, ended: asyncio.Future[Any]) -> None:
-        """Nothing is running."""
 
 
 def _with_advice(packed: list[Any]) -> list[Any]:
@@ -84,15 +73,16 @@ def _with_advice(packed: list[Any]) -> list[Any]:
 
 
 class RayCluster:
+    """Owns the task that keeps the gateway alive, and tells the listener of workers. It never calls Ray."""
+
     def __init__(self, request: messages.Request, timeout: float, listener: Listener) -> None:
         self.members: dict[str, Member] = {}
         self._request = request
-        self._greeting = [messages.CONNECT, pickle.dumps(request)]
+        self._greeting = [pickle.dumps(request)]
         self._timeout = timeout
         self._listener = listener
         self._loop = asyncio.get_running_loop()
         self._workers: dict[str, _RemoteWorker] = {}
-        self._calls: dict[int, asyncio.Future[Any]] = {}
         self._ready = asyncio.Event()
         self._changed = asyncio.Event()
         self._started = self._closing = False
@@ -100,11 +90,13 @@ class RayCluster:
         self._unusable: str | None = None
         self._refusal: _Refusal | None = None
         self._patience: asyncio.TimerHandle | None = None
-        self._keeper = self._loop.create_task(self._keep_gateway(), context=contextvars.Context())
+        self._tasks = TaskOwner()
 
     # Lifetime.
 
     async def start(self) -> None:
+        await self._tasks.open()
+        contextvars.Context().run(self._tasks.start, self._keep_gateway)
         try:
             async with asyncio.timeout(self._timeout):
                 await self._ready.wait()
@@ -146,53 +138,39 @@ class RayCluster:
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     async def _run_gateway(self) -> None:
-        gateway = self._gateway = WorkerProcess("", self._request.settings, _BOOT)
+        gateway = self._gateway = ChildProcess("", self._request.settings, _BOOT)
         try:
-            await gateway.connect(lambda _: self._receive)
-            gateway.send(self._greeting)
-            try:
-                reason, _ = await gateway.departure()
-                self._failure = self._failure or f"Ray's driver {reason}"
-            except asyncio.CancelledError:
-                gateway.send([messages.DISCONNECT])
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(gateway.departure(), _CLOSE_SECONDS if self.members else 0)
-                raise
+            await gateway.connect(self._receive)
+            gateway.write(self._greeting)
+            reason = await gateway.departure()
+            self._failure = self._failure or f"Ray's driver {reason}"
         finally:
-            await gateway.close()
+            await gateway.close(_CLOSE_SECONDS if self.members else 0)
 
     async def close(self) -> None:
         self._closing = True
         if self._patience is not None:
             self._patience.cancel()
-        await stop(self._keeper)
+        await self._tasks.close()
 
     # Calls to nodes.
 
     def tell(self, member: Member, method: str, *arguments: Any) -> None:
-        self._gateway.send([messages.CALL, member.store, None, method, arguments])
+        self._gateway.write([messages.CALL, member.store, None, method, arguments])
 
     async def call(self, member: Member, method: str, *arguments: Any) -> Any:
-        if member.store not in self.members:
-            raise NodeLost(f"node {member.hosts[0]} was lost")
-        call_id = new_id()
-        answer = self._calls[call_id] = self._loop.create_future()
-        member.calls.add(call_id)
-        self._gateway.send([messages.CALL, member.store, call_id, method, arguments])
-        try:
+        outcome = None
+        if member.store in self.members:
+            call_id = new_id()
+            answer = member.calls[call_id] = self._loop.create_future()
+            self._gateway.write([messages.CALL, member.store, call_id, method, arguments])
             outcome = await answer
-        finally:
-            del self._calls[call_id]
-            member.calls.discard(call_id)
         if outcome is None:
             raise NodeLost(f"node {member.hosts[0]} was lost")
-        if outcome[1] is not None:
-            raise unpack_error(outcome[1])
-        return outcome[0]
-
-    def _settle(self, call_id: int, *outcome: Any) -> None:
-        if (answer := self._calls.get(call_id)) is not None and not answer.done():
-            answer.set_result(outcome or None)
+        result, error = outcome
+        if error is not None:
+            raise unpack_error(error)
+        return result
 
     async def any_member(self) -> Member:
         """Each in turn."""
@@ -207,14 +185,15 @@ class RayCluster:
 
     # What the gateway says.
 
-    def _receive(self, message: Message) -> None:
-        match message:
+    def _receive(self, array: list[Any]) -> None:
+        match array:
             case [messages.SAID, worker_id, said]:
-                if said[0] == wire.END and said[3]:
-                    said[3] = _with_advice(said[3])
-                self._workers[worker_id].receive(said)
-            case [messages.ANSWER, call_id, result, error]:
-                self._settle(call_id, result, error)
+                if isinstance(message := wire.named(said), wire.End) and message.error:
+                    message = message._replace(error=_with_advice(message.error))
+                self._workers[worker_id].receive(message)
+            case [messages.ANSWER, store, call_id, result, error]:
+                if not (answer := self.members[store].calls.pop(call_id)).cancelled():
+                    answer.set_result((result, error))
             case _ if self._closing:
                 pass
             case [messages.JOINED, store, worker_id, pid]:
@@ -272,8 +251,9 @@ class RayCluster:
         for worker in [worker for worker in self._workers.values() if worker.store == store]:
             self._left(worker.id, "was lost with its node", None)
         self._listener.store_lost(store)
-        for call_id in member.calls:
-            self._settle(call_id)
+        for answer in member.calls.values():
+            if not answer.cancelled():
+                answer.set_result(None)
 
     def _refuse(self, reason: str) -> None:
         if self._refusal is None:

@@ -6,12 +6,12 @@ import logging
 import os
 from typing import Any
 
+import anyio
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from aiordd.core.lifetimes import stop
-from aiordd.executors.base import Message
-from aiordd.executors.processes import pack
+from aiordd.core.lifetimes import TaskOwner, stop
+from aiordd.executors import wire
 from aiordd.executors.ray import messages
 from aiordd.executors.ray.node import NodeActor
 
@@ -23,47 +23,25 @@ _CLOSE_SECONDS = 15.0
 
 def _hosts(node: dict[str, Any], store: str) -> list[str]:
     name = node["NodeManagerHostname"]
-    names = [
-        name,
-        name.partition(".")[0],
-        node["NodeManagerAddress"],
-        node["NodeName"],
-        node["NodeID"],
-        store,
-    ]
-    return list(dict.fromkeys(names))
+    others = [node[key] for key in ("NodeManagerAddress", "NodeName", "NodeID")]
+    return list(dict.fromkeys([name, name.partition(".")[0], *others, store]))
 
 
 def _cores(node: dict[str, Any]) -> int:
     return int(node["Resources"].get("CPU", 0)) if node["Alive"] else 0
 
 
-class _Post:
-    """Mail to one node. What comes while a batch is on its way makes the next batch."""
-
-    def __init__(self, actor: Any) -> None:
-        self.actor = actor
-        self._waiting = bytearray()
-        self._has_mail = asyncio.Event()
-
-    def send(self, message: Message) -> None:
-        self._waiting += pack(message)
-        self._has_mail.set()
-
-    async def deliver(self) -> None:
-        while await self._has_mail.wait():
-            self._has_mail.clear()
-            mail, self._waiting = bytes(self._waiting), bytearray()
-            await self.actor.deliver.remote(mail)
-
-
 class RayDriver:
-    def __init__(self, request: messages.Request, service: asyncio.StreamWriter) -> None:
+    """Owns one task for each node, which keeps its actor. Only this and the actors call Ray."""
+
+    def __init__(self, request: messages.Request, to_driver: asyncio.StreamWriter) -> None:
         self._request = request
-        self._service = service
-        self._posts: dict[str, _Post] = {}
+        self._to_driver = to_driver
+        self._tasks = TaskOwner()
+        # By store.
+        self._actors: dict[str, tuple[Any, messages.Outbox]] = {}
         # By Ray's node id.
-        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._keepers: dict[str, asyncio.Future[None]] = {}
         self._resting: set[str] = set()
         self._starting = 0
 
@@ -77,17 +55,19 @@ class RayDriver:
         )
         # It reserves no CPUs: a context may idle for days, and Ray's other work must not wait for it.
         self._actor_class = ray.remote(num_cpus=0, enable_task_events=False)(NodeActor)
+        await self._tasks.open()
 
-    def forward(self, message: Message) -> None:
-        if (post := self._posts.get(message[1])) is not None:
-            post.send(message)
+    def forward(self, kind: str, store: str, *fields: Any) -> None:
+        if store in self._actors:
+            _, outbox = self._actors[store]
+            outbox.send(kind, store, *fields)
 
-    def _tell(self, *message: Any) -> None:
-        self._write(pack(list(message)))
+    def _tell(self, *array: Any) -> None:
+        self._write(wire.pack(array))
 
     def _write(self, mail: bytes) -> None:
-        if not self._service.is_closing():
-            self._service.write(mail)
+        if not self._to_driver.is_closing():
+            self._to_driver.write(mail)
 
     async def watch(self) -> None:
         """Follows the cluster's nodes as they come and go."""
@@ -99,7 +79,7 @@ class RayDriver:
                 wanted = len(self._keepers) < (self._request.settings.workers or len(nodes))
                 if wanted and node_id not in self._keepers and node_id not in self._resting:
                     self._starting += 1
-                    self._keepers[node_id] = asyncio.create_task(self._keep(node))
+                    self._keepers[node_id] = self._tasks.start(self._keep, node)
             if not nodes:
                 self._tell(messages.READY)
             await asyncio.sleep(_WATCH_SECONDS)
@@ -140,29 +120,34 @@ class RayDriver:
     async def _relay(self, actor: Any, store: str) -> None:
         """Returns when a call fails. Its mail may be lost, so the node cannot go on."""
 
+        async def deliver() -> None:
+            while True:
+                await actor.deliver.remote(await outbox.take())
+
         async def collect() -> None:
             while True:
                 self._write(await actor.take.remote())
                 # If the driver has died, the node must live on to remove its blocks.
                 with contextlib.suppress(ConnectionError):
-                    await self._service.drain()
+                    await self._to_driver.drain()
 
-        post = self._posts[store] = _Post(actor)
-        directions = [asyncio.create_task(post.deliver()), asyncio.create_task(collect())]
+        _, outbox = self._actors[store] = actor, messages.Outbox()
         try:
-            await asyncio.wait(directions, return_when=asyncio.FIRST_COMPLETED)
+            async with anyio.create_task_group() as directions:
+                directions.start_soon(deliver)
+                directions.start_soon(collect)
+        except ExceptionGroup:
+            return
         finally:
-            del self._posts[store]
-            await stop(*directions)
+            del self._actors[store]
             self._tell(messages.NODE_DOWN, store)
-            for other in self._posts.values():
-                other.send([messages.NODE_DOWN, store])
+            for _, other in self._actors.values():
+                other.send(messages.NODE_DOWN, store)
 
     async def close(self) -> None:
         """Lets the nodes end their workers and remove their blocks. Ray ends the actors with this job."""
-        closing = [post.actor.close.remote() for post in self._posts.values()]
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_CLOSE_SECONDS):
-                await asyncio.gather(*closing, return_exceptions=True)
-                await stop(*self._keepers.values())
-                await asyncio.to_thread(ray.shutdown)
+        closing = [actor.close.remote() for actor, _ in self._actors.values()]
+        with anyio.move_on_after(_CLOSE_SECONDS):
+            await asyncio.gather(*closing, return_exceptions=True)
+            await self._tasks.close()
+            await asyncio.to_thread(ray.shutdown)

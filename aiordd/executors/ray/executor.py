@@ -1,7 +1,6 @@
 """The executor that users see. Nothing here imports Ray."""
 
 import asyncio
-import contextlib
 import importlib.util
 import os
 import re
@@ -116,20 +115,16 @@ class RayExecutor(Executor):
         if node.on == "loop" or not (local := traits(node).local_paths):
             return
         expected = await asyncio.to_thread(paths.landmarks, local[:: 1 + len(local) // _PATHS_CHECKED])
-        members = list(self._cluster.members.values())
-        for member, unseen in zip(
-            members,
-            await asyncio.gather(*(self._unseen(member, expected) for member in members)),
-            strict=True,
-        ):
-            if unseen:
+        asking = (self._check_sees(member, expected) for member in self._cluster.members.values())
+        for error in await asyncio.gather(*asking, return_exceptions=True):
+            if error is not None and not isinstance(error, NodeLost):
+                raise error
+
+    async def _check_sees(self, member: Member, expected: dict[str, int]) -> None:
+        found = await self._cluster.call(member, "identify", list(expected))
+        for path, seen in zip(expected, found, strict=True):
+            if seen != expected[path]:
                 raise FileNotFoundError(
-                    f"{unseen[0]} is on this machine, and node {member.hosts[0]} does not see it (a copy "
+                    f"{path} is on this machine, and node {member.hosts[0]} does not see it (a copy "
                     "does not count). Use a URL such as s3://, or a folder that every node mounts there."
                 )
-
-    async def _unseen(self, member: Member, expected: dict[str, int]) -> list[str]:
-        with contextlib.suppress(NodeLost):
-            found = await self._cluster.call(member, "identify", list(expected))
-            return [path for path, seen in zip(expected, found, strict=True) if seen != expected[path]]
-        return []

@@ -8,17 +8,18 @@ import socket
 import sys
 import traceback
 from collections.abc import AsyncIterator
+from typing import Any
 from urllib.parse import urlsplit
 
-from aiordd.executors.base import Message
-from aiordd.executors.processes import pack, unpacker
+from aiordd.core.lifetimes import TaskOwner
+from aiordd.executors import wire
 from aiordd.executors.ray import messages
 
 _KNOCK_SECONDS = 5.0
 
 
-async def _messages(reader: asyncio.StreamReader) -> AsyncIterator[Message]:
-    received = unpacker()
+async def _messages(reader: asyncio.StreamReader) -> AsyncIterator[list[Any]]:
+    received = wire.unpacker()
     with contextlib.suppress(ConnectionError):
         while data := await reader.read(1 << 20):
             received.feed(data)
@@ -43,7 +44,7 @@ async def _orphaned() -> None:
 async def _serve(connection: socket.socket) -> None:
     reader, writer = await asyncio.open_unix_connection(sock=connection, limit=1 << 20)
     incoming = _messages(reader)
-    request: messages.Request = pickle.loads((await anext(incoming))[1])
+    request: messages.Request = pickle.loads(*await anext(incoming))
     driver = None
 
     async def drive() -> None:
@@ -57,19 +58,17 @@ async def _serve(connection: socket.socket) -> None:
             driver = connecting
             await driver.watch()
         except Exception as error:
-            writer.write(pack([messages.FAILED, messages.last_line(error)]))
+            writer.write(wire.pack([messages.FAILED, messages.last_line(error)]))
 
     async def listen() -> None:
         async for message in incoming:
-            if message[0] == messages.DISCONNECT:
-                return
             if driver is not None:
-                driver.forward(message)
+                driver.forward(*message)
 
-    tasks = [asyncio.create_task(work) for work in (drive(), listen(), _orphaned())]
-    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    for task in tasks:
-        task.cancel()
+    tasks = TaskOwner()
+    await tasks.open()
+    await asyncio.wait(map(tasks.start, (drive, listen, _orphaned)), return_when=asyncio.FIRST_COMPLETED)
+    await tasks.close()
     if driver is not None:
         await driver.close()
 

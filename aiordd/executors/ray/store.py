@@ -92,6 +92,8 @@ def _groups(segments: Iterable[Segment]) -> Iterator[tuple[list[Segment], dict[s
 
 
 class ClusterStore(BlockStore):
+    """Reads this node's blocks from disk, and asks the node's actor for the others."""
+
     def attach(self, worker: wire.Peer) -> None:
         self._peer = worker
 
