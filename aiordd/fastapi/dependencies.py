@@ -25,6 +25,8 @@ async def _name_jobs(connection: HTTPConnection) -> AsyncIterator[str]:
             # Starlette leaves a response's generator to the garbage collector when the client goes.
             for stream in list(group._streams):
                 await stream._stop_if_abandoned()
+            if isinstance(connection, Request):
+                await Inbox.of(connection.scope, connection.receive).aclose()
 
 
 async def _cancel_on_disconnect(

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 
 from starlette.types import Message, Receive, Scope
 
-from aiordd.core.lifetimes import TaskOwner, abandon
+from aiordd.core.lifetimes import TaskOwner, stop
 
 # The usual status for a request whose client closed it. Only logs and middleware see it.
 CLIENT_LEFT = 499
@@ -19,16 +19,16 @@ _READ_AHEAD = 1 << 20
 
 
 class Inbox:
-    """The only caller of a request's `receive`. It owns the task that watches for a disconnect."""
+    """The only caller of a request's `receive`. It owns the read in flight and the disconnect watcher."""
 
     def __init__(self, receive: Receive) -> None:
         self._receive = receive
         self._ahead: deque[Message] = deque()
         self._size = 0
-        self._fetching = asyncio.Lock()
+        self._reading: asyncio.Task[None] | None = None
         self._room = asyncio.Event()
         self._failure: Exception | None = None
-        self._has_reader = self._answered = self._left = False
+        self._has_reader = self._answered = self._left = self._body_ended = self._broken = False
 
     @classmethod
     def of(cls, scope: Scope, receive: Receive) -> "Inbox":
@@ -44,9 +44,7 @@ class Inbox:
                 raise self._failure
             if self._left:
                 return {"type": "http.disconnect"}
-            async with self._fetching:
-                if not (self._ahead or self._failure or self._left):
-                    await self._fetch()
+            await self._next_message()
         message = self._ahead.popleft()
         self._size -= len(message.get("body", b""))
         self._room.set()
@@ -62,21 +60,24 @@ class Inbox:
         tasks = TaskOwner()
         try:
             await tasks.open()
-            watching = tasks.start(self._watch, callback)
-            try:
-                yield
-            finally:
-                # At once, so that it begins no read: middleware drops a chunk whose read is cancelled.
-                abandon(watching)
+            tasks.start(self._watch, callback)
+            yield
         finally:
             await tasks.close()
+            if self._body_ended:  # The read could now only take the disconnect from the response.
+                await self.aclose()
+
+    async def aclose(self) -> None:
+        """Ends the read in flight."""
+        if self._reading is not None:
+            await stop(self._reading)
 
     async def _watch(self, callback: Callable[[], object]) -> None:
         while not self._left:
+            if self._broken:
+                return
             if self._size < _READ_AHEAD:
-                async with self._fetching:
-                    if not (self._left or await self._fetch()):
-                        return
+                await self._next_message()
             elif self._answered and not self._has_reader:
                 self._ahead.clear()
                 self._size = 0
@@ -86,16 +87,22 @@ class Inbox:
                 await self._room.wait()
         callback()
 
-    async def _fetch(self) -> bool:
-        """False if the channel has failed."""
+    async def _next_message(self) -> None:
+        """The read outlives a cancelled caller, since middleware drops a chunk whose read is cancelled."""
+        if self._reading is None or self._reading.done():
+            self._reading = asyncio.create_task(self._read())
+        await asyncio.wait([self._reading])
+
+    async def _read(self) -> None:
         try:
             message = await self._receive()
         except Exception as error:  # Such as middleware's refusal of a large body. It is the reader's.
-            self._failure = error
-            return False
+            self._failure, self._broken = error, True
+            return
         if message["type"] == "http.disconnect":
             self._left = True
-        elif self._failure is None:
+            return
+        self._body_ended = not message.get("more_body", False)
+        if self._failure is None:
             self._ahead.append(message)
             self._size += len(message.get("body", b""))
-        return True

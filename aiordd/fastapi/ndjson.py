@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
+from contextlib import aclosing
 from typing import Any
 
 import anyio
@@ -74,7 +75,7 @@ class NDJSONResponse(StreamingResponse):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         inbox, sending = Inbox.of(scope, receive), anyio.CancelScope()
-        async with self._records, inbox.on_disconnect(sending.cancel):
+        async with aclosing(inbox), self._records, inbox.on_disconnect(sending.cancel):
             with sending:
                 await self._send_all(send, inbox)
         if not sending.cancelled_caught:

@@ -9,6 +9,9 @@ import signal
 import httpx
 import psutil
 import pytest
+from fastapi import FastAPI, Request
+
+from aiordd.fastapi import ContextDep, NDJSONResponse, lifespan
 
 
 @pytest.fixture(
@@ -144,3 +147,27 @@ async def test_sigterm_leaves_no_process_or_file(serve, job_in_state):
         assert "Application shutdown complete" in server.log.read_text()
         assert not [worker for worker in workers if worker.is_running()]
         assert not list(server.scratch.iterdir())
+
+
+async def test_a_body_is_whole_behind_middleware_whenever_the_handler_returns():
+    app = FastAPI()
+
+    @app.middleware("http")
+    async def pass_through(request, call_next):
+        return await call_next(request)
+
+    @app.post("/{turns}")
+    async def sizes(turns: int, request: Request, ctx: ContextDep):
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        return NDJSONResponse(ctx.from_generators([request.stream]).map(len))
+
+    async def body():
+        for _ in range(10):
+            yield b"x" * 100
+
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://127.0.0.1")
+    async with lifespan(app, executor="inline"), client:
+        for turns in range(20):
+            response = await client.post(f"/{turns}", content=body())
+            assert sum(map(int, response.text.split())) == 1000, turns
