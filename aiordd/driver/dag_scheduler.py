@@ -88,7 +88,11 @@ class DAGScheduler:
             return
         assert isinstance(attempt.job, ActiveJob)
         scope = attempt.job.scope
-        context = AttemptContext(attempt, scope)
+        try:
+            context = AttemptContext(attempt, scope)
+        except Exception as error:  # A fault of the engine's must fail the job, and not hang it.
+            self._state.failed(attempt, error)
+            return
         watch = None
         if scope.watch is not None:
             # A job that has since ended may have planned the task.

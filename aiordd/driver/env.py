@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,7 +17,7 @@ from aiordd.driver.stages import StageRegistry
 from aiordd.executors import wire
 from aiordd.executors.base import Executor, Settings
 from aiordd.executors.local import usable_cores
-from aiordd.planner.plan import Facts
+from aiordd.planner.plan import Facts, ShufflePlan
 from aiordd.scheduler.state import SchedulerState
 from aiordd.shipping.resource import Resources
 from aiordd.shipping.serialized_node import SerializedNode, serialize_node
@@ -33,6 +34,7 @@ class DriverEnv:
         self.default_parallelism = settings.workers or usable_cores()
         self.state = SchedulerState()
         self.stages = StageRegistry(self.state, settings.memory // 2, self.soon)
+        self.shuffles = weakref.WeakValueDictionary[int, ShufflePlan]()
         self.broadcasts = BroadcastBlocks(executor, self.soon, self._forget)
         self.connections: dict[str, Connection] = {}
         self.pacer = Pacer()
@@ -57,7 +59,9 @@ class DriverEnv:
     def facts(self, *, for_running: bool = True) -> Facts:
         """Only an action fixes the values that a step's function has captured."""
         draws = (lambda node: serialize_node(node).draws) if for_running else _would_draw
-        return Facts(self.stages.finished, draws, self.default_parallelism, self.settings.optimize)
+        return Facts(
+            self.stages.finished, draws, self.shuffles, self.default_parallelism, self.settings.optimize
+        )
 
     def _forget_resource(self, resource_id: int) -> None:
         self.resources.release(resource_id)
@@ -65,7 +69,7 @@ class DriverEnv:
 
     def _forget(self, object_id: int) -> None:
         for connection in self.connections.values():
-            connection.send([wire.FORGET, object_id])
+            connection.send(wire.Forget(object_id))
 
 
 def _would_draw(node: Node[Any]) -> bool:

@@ -43,9 +43,9 @@ class ActionScope:
             if state.id in plan.kept:
                 state.pinned |= state.id in plan.pinned
                 self.hold(state)
-            links = plan.links[state.id] if plan.layouts else ()
-            if new := [d.id for d in links if isinstance(d, ShuffleDependency) and d.id in plan.layouts]:
-                state.shuffles = {shuffle_id: plan.shuffles[shuffle_id] for shuffle_id in new}
+            if ids := [d.id for d in node.dependencies if isinstance(d, ShuffleDependency)]:
+                state.shuffles = state.shuffles or {each: plan.shuffles[each] for each in ids}
+        self.env.shuffles.update(plan.shuffles)
         self._stages.update((stage.id, (plan, stage)) for stage in plan.stages if not stage.reused)
         if self.watch is not None:
             self.watch.planned(plan.stages, self.env.stages.finished)

@@ -26,7 +26,8 @@ class TaskSpec(TaskRequirements):
     indeterminate: bool = False
     nodes: dict[int, Node[Any]] = field(default_factory=dict)
     reads: dict[PartitionId, list[PartitionId]] = field(default_factory=dict)
-    shuffles: dict[PartitionId, list[tuple[Stage, range]]] = field(default_factory=dict)
+    # For each partition, by dependency id: the shuffle's map stage, and its segments.
+    shuffles: dict[PartitionId, dict[int, tuple[Stage, range]]] = field(default_factory=dict)
     cached: dict[PartitionId, Task] = field(default_factory=dict)
 
     def preferred_hosts(self) -> Sequence[str]:
@@ -63,8 +64,9 @@ def task_spec(
         spec.replayable &= node.replayable
         for link in dependencies_at(node, index):
             if isinstance(link, ShuffleDependency):
-                maps = registry.stage(link.id, "shuffle", plan.shuffles[link.id].writer)
-                spec.shuffles.setdefault(partition, []).append((maps, plan.shuffles[link.id].segments(index)))
+                shuffle = plan.shuffles[link.id]
+                maps = registry.stage(shuffle.writer.node_state.id, "shuffle", shuffle.writer)
+                spec.shuffles.setdefault(partition, {})[link.id] = maps, shuffle.segments(index)
                 needs[maps.barrier] = None
             else:
                 assert isinstance(link, NarrowDependency)

@@ -19,6 +19,8 @@ class Facts:
     finished: Callable[[int], int]
     # Whether a node's function draws random numbers.
     draws: Callable[[Node[Any]], bool]
+    # The plans of the shuffles that some living node reads, by dependency id.
+    shuffles: Mapping[int, "ShufflePlan"]
     parallelism: int
     optimize: bool = True
     # Of the action: whether it may leave records unread, and the ids of nodes that it will ask for again.
@@ -39,7 +41,7 @@ class ShuffleLayout(NamedTuple):
 
 @dataclass(frozen=True)
 class ShufflePlan:
-    """The nodes that write one shuffle. The reading node keeps it, and the blocks go when it does."""
+    """The nodes that write one shuffle. Its readers keep it, and the blocks go when they do."""
 
     layout: ShuffleLayout
     writer: Node[Any]
@@ -65,7 +67,7 @@ class Operator(NamedTuple):
 
 @dataclass(frozen=True)
 class PhysicalStage:
-    """Operators that one task runs. A shuffle's stage has its dependency's id, and a cache's its node's."""
+    """Operators that one task runs. A shuffle's stage has its writer's id, and a cache's its node's."""
 
     id: int
     kind: StageKind

@@ -1,6 +1,7 @@
 """The reduce side of a shuffle."""
 
-from contextlib import AsyncExitStack, aclosing
+from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from aiordd.core.batches.streams import Batches
@@ -14,27 +15,17 @@ from aiordd.storage.workspace import Workspace
 
 
 async def read_shuffle(dependency: ShuffleDependency, index: int, task: TaskContext) -> Batches[Any]:
-    for segment in Workspace.of(task).segments[dependency.id, index]:
-        if Workspace.of(task).inputs[dependency.id, segment]:
-            async with aclosing(_read_segment(dependency, index, segment, task)) as batches:
-                async for batch in batches:
-                    yield batch
-
-
-async def _read_segment(
-    dependency: ShuffleDependency, index: int, segment: int, task: TaskContext
-) -> Batches[Any]:
-    aggregator, ordering = dependency.aggregator, dependency.key_ordering
-    side = COMBINERS if dependency.map_side_combine else VALUES
-    async with AsyncExitStack() as stack:
-
-        async def closing(generator: Any) -> Any:
-            return await stack.enter_async_context(aclosing(generator))
-
-        batches = await closing(read_pairs(dependency, segment, task, side))
+    workspace, aggregator = Workspace.of(task), dependency.aggregator
+    for segment in workspace.segments[dependency.id, index]:
+        if not workspace.inputs[dependency.id, segment]:
+            continue
+        batches: Any = read_pairs(
+            dependency, segment, task, COMBINERS if dependency.map_side_combine else VALUES
+        )
         if aggregator is not None:
-            batches = await closing(aggregate(batches, lambda: CombineTable(aggregator, task, index), task))
-        if ordering is not None:
-            batches = await closing(sort(batches, ordering, task))
-        async for batch in batches:
-            yield batch
+            batches = aggregate(task.own(batches), partial(CombineTable, aggregator, task, index), task)
+        if dependency.key_ordering is not None:
+            batches = sort(task.own(batches), dependency.key_ordering, task)
+        async with aclosing(batches):
+            async for batch in batches:
+                yield batch

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import gc
 from operator import add
 
 import pytest
@@ -357,3 +358,32 @@ async def test_mistakes_in_a_node_are_named(ctx):
     ]:
         with pytest.raises((NotImplementedError, TypeError, ValueError), match=message):
             await ctx.from_node(node).collect()
+
+
+class ShuffleReader(aiordd.Node):
+    def __init__(self, *dependencies):
+        self.dependencies = dependencies
+
+    async def get_partitions(self):
+        return [aiordd.Partition(0), aiordd.Partition(1)]
+
+    async def compute(self, split, task):
+        for dependency in self.dependencies:
+            async for pair in dependency.iterator(split, task):
+                yield pair
+
+
+async def test_a_shuffle_may_be_listed_twice_and_read_by_several_nodes(ctx):
+    calls = []
+
+    async def call(n):
+        calls.append(n)
+        return n, n
+
+    shuffle = aiordd.ShuffleDependency(ctx.range(100).map(call).node, aiordd.HashPartitioner(2))
+    first, second = ctx.from_node(ShuffleReader(shuffle, shuffle)), ctx.from_node(ShuffleReader(shuffle))
+    assert (await first.count(), await second.count()) == (200, 100)
+    del first
+    gc.collect()
+    assert await (second + ctx.from_node(ShuffleReader(shuffle))).count() == 200
+    assert len(calls) == 100

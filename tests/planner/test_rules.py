@@ -26,10 +26,11 @@ def ctx(inline_ctx):
     return inline_ctx
 
 
-def facts(finished=None, drawing=(), **others):
+def facts(finished=None, drawing=(), shuffles=(), **others):
     return Facts(
         lambda stage_id: (finished or {}).get(stage_id, 0),
         lambda node: node.node_state.id in ids(*drawing),
+        dict(shuffles),
         parallelism=2,
         **others,
     )
@@ -73,8 +74,10 @@ async def test_skip_finished_stops_at_a_shuffle_only_if_it_is_whole(ctx):
     (shuffle,) = placed.dependencies
     assert list((await after(skip_finished, placed)).layouts) == [shuffle.id]
     await placed.count()
-    assert (await after(skip_finished, placed, finished={shuffle.id: 2})).nodes == (placed.node,)
-    partly = await after(skip_finished, placed, finished={shuffle.id: 1})
+    known = placed.node.node_state.shuffles
+    writer = known[shuffle.id].writer.node_state.id
+    assert (await after(skip_finished, placed, finished={writer: 2}, shuffles=known)).nodes == (placed.node,)
+    partly = await after(skip_finished, placed, finished={writer: 1}, shuffles=known)
     # The blocks that exist have fixed its layout.
     assert (len(partly.nodes), partly.layouts, list(partly.shuffles)) == (3, {}, [shuffle.id])
 

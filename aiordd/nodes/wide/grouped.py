@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from aiordd.core.batches.pairs import Pairs
@@ -43,21 +44,13 @@ class Grouped(BuiltinNode[tuple[Any, Any]]):
             return read_pairs(link, segment, task)
         return pairs_of(link.parent, split, task, promise=self.promises[side])
 
-    async def _segment(self, split: Partition, segment: int, task: TaskContext) -> Batches[tuple[Any, Any]]:
-        sides = len(self.dependencies)
-
+    def _segment(self, sides: list[PairBatches], task: TaskContext) -> Batches[tuple[Any, Any]]:
         async def in_turn() -> PairBatches:
-            for side in range(sides):
-                async with aclosing(self._side(side, split, segment, task)) as incoming:
-                    async for pairs in incoming:
-                        yield replace(pairs, side=side)
+            for side, incoming in enumerate(sides):
+                async for pairs in incoming:
+                    yield replace(pairs, side=side)
 
-        async with (
-            aclosing(in_turn()) as incoming,
-            aclosing(aggregate(incoming, lambda: GroupTable(sides), task)) as batches,
-        ):
-            async for batch in batches:
-                yield batch
+        return aggregate(task.own(in_turn()), partial(GroupTable, len(sides)), task)
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[tuple[Any, Any]]:
         link = self.dependencies[0]
@@ -65,7 +58,10 @@ class Grouped(BuiltinNode[tuple[Any, Any]]):
         for segment in (
             segments[link.id, split.index] if isinstance(link, ShuffleDependency) else [split.index]
         ):
-            async with aclosing(self._segment(split, segment, task)) as batches:
+            sides = [
+                task.own(self._side(side, split, segment, task)) for side in range(len(self.dependencies))
+            ]
+            async with aclosing(self._segment(sides, task)) as batches:
                 async for batch in batches:
                     yield batch
 
@@ -77,11 +73,5 @@ class Joined(Grouped):
         super().__init__(links, partitioner)
         self.join = join
 
-    async def _segment(self, split: Partition, segment: int, task: TaskContext) -> Batches[tuple[Any, Any]]:
-        async with (
-            aclosing(self._side(0, split, segment, task)) as left,
-            aclosing(self._side(1, split, segment, task)) as right,
-            aclosing(self.join.rows(left, right, task)) as batches,
-        ):
-            async for batch in batches:
-                yield batch
+    def _segment(self, sides: list[PairBatches], task: TaskContext) -> Batches[tuple[Any, Any]]:
+        return self.join.rows(sides[0], sides[1], task)

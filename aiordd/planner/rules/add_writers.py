@@ -21,7 +21,7 @@ def add_writers(plan: PhysicalPlan) -> PhysicalPlan:
     shuffles = dict(plan.shuffles)
     for node in plan.nodes if plan.layouts else ():
         for link in plan.links[node.node_state.id]:
-            if isinstance(link, ShuffleDependency) and link.id in plan.layouts:
+            if isinstance(link, ShuffleDependency) and link.id not in shuffles:
                 shuffles[link.id] = _writers(plan.layouts[link.id], node.node_state.origin)
     return replace(plan, shuffles=shuffles)
 

@@ -62,7 +62,7 @@ def _stage(plan: PhysicalPlan, stage_id: int, end: _End) -> tuple[PhysicalStage,
         for link in dependencies_of(node):
             if isinstance(link, ShuffleDependency):
                 if not is_reused:
-                    inputs[link.id] = _end_of(plan.shuffles[link.id])
+                    inputs[plan.shuffles[link.id].writer.node_state.id] = _end_of(plan.shuffles[link.id])
             elif is_kept(plan, link.parent) or (is_reused and link.parent.node_state.stored):
                 inputs[link.parent.node_state.id] = _End("cache", link.parent)
             else:
