@@ -10,7 +10,6 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Never, Self, TypeVar
 
 from aiordd.actions.collecting import collect
-from aiordd.actions.fingerprints import note_own_nodes
 from aiordd.core.arguments import any_function, byte_size, whole_number
 from aiordd.core.lifetimes import finish
 from aiordd.core.node import Node
@@ -124,6 +123,8 @@ class Context(FileSources):
         """
         if not isinstance(node, Node):
             raise TypeError(f"from_node needs an instance of aiordd.Node, not {node!r}")
+        from aiordd.actions.fingerprints import note_own_nodes  # Late, for a quick start.
+
         note_own_nodes(node)
         return RDD(self._driver, node)
 

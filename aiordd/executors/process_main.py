@@ -159,6 +159,7 @@ def main(make_store: Callable[[str], BlockStore] = LocalStore) -> None:
     # Records are rarely cyclic, and by default the collector would walk them again and again.
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
+    gc.enable()
     store = make_store(sys.argv[5])
     del sys.argv[1:]
     asyncio.new_event_loop().run_until_complete(_serve(connection, store, memory, flags))

@@ -30,7 +30,8 @@ _SIGNAL_AFTER = 0.03
 _KILL_PLAIN_CODE_AFTER = 0.4
 _KILL_ANYTHING_AFTER = 3.0
 _CLOSE_SECONDS = 5.0
-WORKER_BOOT = "from aiordd.executors.process_main import main; main()"
+# Imports make little garbage, and are quicker without the collector. `main` turns it on.
+WORKER_BOOT = "import gc; gc.disable(); from aiordd.executors.process_main import main; main()"
 
 
 class ChildProcess(asyncio.Protocol):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from aiordd.actions.checkpoint import checkpoint
 from aiordd.actions.saving import save
 from aiordd.formats.hadoop.sequence_writer import SequenceOutputFormat
 from aiordd.formats.json_lines import JsonLinesOutputFormat
@@ -173,5 +172,7 @@ class Sinks(Actions[T_co]):
         >>> await squares.collect()
         [0, 1, 4, 9]
         """
+        from aiordd.actions.checkpoint import checkpoint  # Late, for a quick start.
+
         address = Address(path, self._driver.storage_options, storage_options)
         return self._rdd_of(await checkpoint(self._driver, self.node, address, resume))

@@ -97,7 +97,7 @@ class CallPool:
         self._kind = step.kind
         self._task = task
         self._caller = Caller(step.function, plan, task, step.threads)
-        self._limits = self._caller.limits
+        self._permits = self._caller.permits
         self._guard = RefillGuard()
         self._edits = may_edit(step.function)
         self._held = 0
@@ -152,12 +152,12 @@ class CallPool:
             self._release()
 
     async def _acquire(self) -> None:
-        for taken, limit in enumerate(self._limits):
+        for taken, permits in enumerate(self._permits):
             try:
-                await limit._acquire(self._task.stalls)
+                await permits.acquire(self._task.stalls)
             except asyncio.CancelledError:
-                for earlier in self._limits[:taken]:
-                    earlier._release()
+                for earlier in self._permits[:taken]:
+                    earlier.release()
                 raise
         self._held += 1
         self._task.metrics.calls_in_flight += 1
@@ -165,8 +165,8 @@ class CallPool:
     def _release(self) -> None:
         self._held -= 1
         self._task.metrics.calls_in_flight -= 1
-        for limit in self._limits:
-            limit._release()
+        for permits in self._permits:
+            permits.release()
 
     def _fail(self, error: BaseException) -> None:
         if self._error is None and not self._closed:
@@ -176,7 +176,7 @@ class CallPool:
 
     async def _run_calls(self, number: int, record: Any) -> None:
         plan, call, records, results = self._plan, self._caller.call, self._records, self._results
-        announce, queues = self._has_results.set, [limit._waiting_jobs for limit in self._limits]
+        announce, queues = self._has_results.set, [permits.waiters for permits in self._permits]
         # The first call always takes the careful way, which checks what it returns.
         bare = self._kind == "map" and not plan.retries and plan.policy.raises
         try:
@@ -189,7 +189,7 @@ class CallPool:
                     results[number] = await self._call_with_care(number, record)
                 announce()
                 if turn != self._turn or perf_counter() > turn:
-                    if any(queues) and any(limit._has_queue() for limit in self._limits):
+                    if any(queues):
                         break
                     if turn == self._turn:
                         await asyncio.sleep(0)
@@ -275,7 +275,7 @@ class CallPool:
         stalls = self._task.stalls
 
         def holds_others_up() -> bool:
-            return any(job is not stalls for limit in self._limits for job in limit._waiting_jobs)
+            return any(job is not stalls for permits in self._permits for job in permits.waiting_jobs)
 
         drained = self._drained[id(outputs)] = asyncio.Event()
         if not await stalls.wait(drained, holds_others_up):

@@ -15,7 +15,7 @@ from aiordd.core.batches.lazy_groups import read_now
 from aiordd.core.errors import as_failure
 from aiordd.core.lifetimes import close_quietly
 from aiordd.core.task import TaskContext
-from aiordd.nodes.calls.limit import Limit
+from aiordd.nodes.calls.limit import Permits
 from aiordd.nodes.calls.step_options import CallPlan
 
 _FIRST_BACKOFF = 0.05
@@ -46,28 +46,30 @@ class Threads:
         if not self._users:
             self._pool.shutdown(wait=False, cancel_futures=True)
 
-    async def run(self, function: Callable[..., Any], *arguments: Any, limits: Sequence[Limit] = ()) -> Any:
-        """A thread cannot be stopped, so a call that is cancelled counts against `limits` until it ends."""
+    async def run(
+        self, function: Callable[..., Any], *arguments: Any, permits: Sequence[Permits] = ()
+    ) -> Any:
+        """A thread cannot be stopped, so a call that is cancelled counts against `permits` until it ends."""
         call = self._pool.submit(contextvars.copy_context().run, _without_stop, function, *arguments)
         try:
             return await asyncio.wrap_future(call)
         except asyncio.CancelledError:
             if not call.cancel():
-                for limit in limits:
-                    limit._owed += 1
-                    call.add_done_callback(partial(_release, limit, asyncio.get_running_loop()))
+                for some in permits:
+                    some.overdraw()
+                    call.add_done_callback(partial(_release, some, asyncio.get_running_loop()))
             raise
 
 
-def _release(limit: Limit, loop: asyncio.AbstractEventLoop, _: object) -> None:
+def _release(permits: Permits, loop: asyncio.AbstractEventLoop, _: object) -> None:
     try:
-        loop.call_soon_threadsafe(limit._release)
+        loop.call_soon_threadsafe(permits.release)
     except RuntimeError:  # The loop has closed, but a Limit may outlive it.
-        limit._release()
+        permits.release()
 
 
 class Caller:
-    """Makes single calls for a `CallPool`, which holds the permits of `limits` for it. It starts no task."""
+    """Makes single calls for a `CallPool`, which holds the permits for it. It starts no task."""
 
     def __init__(
         self, function: Callable[[Any], Any], plan: CallPlan, task: TaskContext, threads: Threads | None
@@ -76,7 +78,7 @@ class Caller:
         self._plan = plan
         self._task = task
         self._threads = threads
-        self.limits = [limit for limit in plan.limits if limit.concurrency is not None]
+        self.permits = [limit._permits for limit in plan.limits if limit._permits is not None]
         self._paced = [limit for limit in plan.limits if limit.rate is not None]
         self.call: Callable[[Any], Awaitable[Any]] = self._call
         if inspect.iscoroutinefunction(function):
@@ -86,7 +88,7 @@ class Caller:
 
     async def _call(self, argument: Any) -> Any:
         if self._threads is not None:
-            return await self._threads.run(self._plain_call, argument, limits=self.limits)
+            return await self._threads.run(self._plain_call, argument, permits=self.permits)
         if self._plan.awaits == "never":
             with self._task.user_code:
                 return _without_stop(self._plain_call, argument)
@@ -131,7 +133,7 @@ class Caller:
             iterator = (read_now(item, None) for item in result) if self._threads else iter(result)
             while True:
                 if self._threads is not None:
-                    pulling = self._threads.run(list, islice(iterator, 1), limits=self.limits)
+                    pulling = self._threads.run(list, islice(iterator, 1), permits=self.permits)
                     some = await self._in_time(pulling)
                 else:
                     with self._task.user_code:

@@ -1,10 +1,8 @@
 """Limits on calls in flight and calls a second."""
 
 import asyncio
-from collections import Counter
-from functools import cached_property
+from collections import Counter, deque
 from time import monotonic
-from typing import Any
 
 from aiordd.core.arguments import positive_number, whole_number
 
@@ -12,11 +10,45 @@ from aiordd.core.arguments import positive_number, whole_number
 _TIMER_SLACK = 0.004
 
 
-def _semaphore(count: int) -> Any:
-    """First come, first served, and bound to no one loop."""
-    import anyio  # On first use, since a worker may import a module that makes a Limit.
+class Permits:
+    """A first-come, first-served semaphore that shows its queue and belongs to no one loop."""
 
-    return anyio.Semaphore(count, fast_acquire=True)
+    def __init__(self, count: int) -> None:
+        self._free = count
+        self.waiters: deque[asyncio.Future[None]] = deque()
+        # How many of the waiters each job has.
+        self.waiting_jobs: Counter[object] = Counter()
+
+    async def acquire(self, job: object = None) -> None:
+        if self._free > 0:
+            self._free -= 1
+            return
+        turn = asyncio.get_running_loop().create_future()
+        self.waiters.append(turn)
+        self.waiting_jobs[job] += 1
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():
+                self.release()
+            elif turn in self.waiters:
+                self.waiters.remove(turn)
+            raise
+        finally:
+            self.waiting_jobs[job] -= 1
+            if not self.waiting_jobs[job]:
+                del self.waiting_jobs[job]
+
+    def overdraw(self) -> None:
+        """Takes a permit without waiting, for a call that is already running."""
+        self._free -= 1
+
+    def release(self) -> None:
+        while self.waiters and self._free >= 0:
+            if not (turn := self.waiters.popleft()).done():
+                turn.set_result(None)
+                return
+        self._free += 1
 
 
 class Limit:
@@ -34,52 +66,24 @@ class Limit:
             raise ValueError("a Limit needs concurrency=, rate= or both")
         self.concurrency = None if concurrency is None else whole_number("concurrency", concurrency)
         self.rate = None if rate is None else positive_number("rate", rate)
-        # How many callers each job has in `_acquire`.
-        self._waiting_jobs: Counter[object] = Counter()
-        # Releases to pass over, one for each cancelled call whose thread runs on and will release in turn.
-        self._owed = 0
+        self._permits = None if self.concurrency is None else Permits(self.concurrency)
+        self._queue = Permits(1)
         self._next_call = 0.0
-
-    @cached_property
-    def _permits(self) -> Any:
-        return _semaphore(self.concurrency or 0)
-
-    @cached_property
-    def _queue(self) -> Any:
-        return _semaphore(1)
-
-    async def _acquire(self, job: object) -> None:
-        self._waiting_jobs[job] += 1
-        try:
-            await self._permits.acquire()
-        finally:
-            self._waiting_jobs[job] -= 1
-            if not self._waiting_jobs[job]:
-                del self._waiting_jobs[job]
-
-    def _release(self) -> None:
-        if self._owed:
-            self._owed -= 1
-        else:
-            self._permits.release()
-
-    def _has_queue(self) -> bool:
-        return bool(self._waiting_jobs and self._permits.statistics().tasks_waiting)
 
     async def _pace(self) -> None:
         """Waits until the rate allows one more call. Calls are spaced evenly, with no burst."""
         if self.rate is None:
             return
-        async with self._queue:
+        await self._queue.acquire()
+        try:
             if (delay := self._next_call - monotonic()) > 0:
                 await asyncio.sleep(delay)
             now = monotonic()
             self._next_call = (
                 self._next_call if now < self._next_call + _TIMER_SLACK else now
             ) + 1 / self.rate
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.concurrency, self.rate)
+        finally:
+            self._queue.release()
 
     def __repr__(self) -> str:
         return f"Limit(concurrency={self.concurrency}, rate={self.rate})"
