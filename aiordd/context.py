@@ -11,6 +11,7 @@ from typing import Any, Literal, Never, Self, TypeVar
 
 from aiordd.actions.collecting import collect
 from aiordd.core.arguments import any_function, byte_size, whole_number
+from aiordd.core.batches.columns import Columns, is_table
 from aiordd.core.lifetimes import finish
 from aiordd.core.node import Node
 from aiordd.driver.driver import Driver
@@ -21,7 +22,7 @@ from aiordd.executors.inline import InlineExecutor
 from aiordd.executors.processes import ProcessExecutor
 from aiordd.file_sources import FileSources
 from aiordd.nodes.calls.map_partitions import MapPartitions
-from aiordd.nodes.io.sources import Collection, Empty, Generators, Range
+from aiordd.nodes.io.sources import ArrowCollection, Collection, Empty, Generators, Range
 from aiordd.nodes.narrow.sampling import fixed_seed
 from aiordd.nodes.narrow.union import Union
 from aiordd.rdd import RDD
@@ -136,12 +137,31 @@ class Context(FileSources):
         """
         if isinstance(c, AsyncIterator):
             raise TypeError("parallelize takes a collection; an async generator goes in from_generators")
+        if is_table(c):
+            raise TypeError(
+                f"parallelize would take a {type(c).__name__} for its columns; ctx.from_arrow gives its rows"
+            )
         count = self._slices(num_slices)
         if isinstance(c, builtins.range):
             numbers: Node[Any] = Range(c, count)
             return self._source(numbers, c, num_slices)
         node = Collection(c, count)
         return self._source(node, node.source.records, num_slices)
+
+    def from_arrow(self, data: Any, num_slices: int | None = None) -> RDD[dict[str, Any]]:
+        """The rows, as dicts, of a table or frame of Arrow, pandas, Polars or DuckDB. It is read now.
+
+        >>> import pyarrow
+        >>> await ctx.from_arrow(pyarrow.table({"id": [1, 2]})).collect()
+        [{'id': 1}, {'id': 2}]
+        """
+        if not is_table(data):
+            raise TypeError(
+                f"from_arrow takes a table with __arrow_c_stream__, not {type(data).__name__}; "
+                "ctx.parallelize takes a collection"
+            )
+        rows = Columns.of(data)
+        return self._source(ArrowCollection(rows, self._slices(num_slices)), rows, num_slices)
 
     def range(
         self, start: int, end: int | None = None, step: int = 1, num_slices: int | None = None
@@ -169,7 +189,9 @@ class Context(FileSources):
         [0, 0, 1]
         """
         nodes = [node_of(rdd, self._driver) for rdd in rdds]
-        return self._source(Union(nodes), *nodes)
+        union = Union(nodes)
+        union.node_state.typed_like = tuple(nodes)
+        return self._source(union, *nodes)
 
     def from_generators(
         self, functions: Iterable[Callable[[], AsyncIterator[T]]], *, replayable: bool = False

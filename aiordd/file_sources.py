@@ -22,6 +22,7 @@ from aiordd.formats.text import TextInputFormat
 from aiordd.fs.addresses import Address, PathLike, StorageOptions
 from aiordd.nodes.io.checkpointed import CheckpointNode
 from aiordd.nodes.io.files import FilesNode
+from aiordd.nodes.io.parquet_files import ParquetFiles
 from aiordd.rdd import RDD
 
 T = TypeVar("T")
@@ -109,7 +110,7 @@ class FileSources:
         given: Any = path if many else [path]
         paths = list(given)
         addresses = [Address(each, self._storage_options, storage_options) for each in paths]
-        node: Node[Any] = FilesNode(
+        node: Node[Any] = (ParquetFiles if isinstance(input_format, ParquetInputFormat) else FilesNode)(
             addresses,
             input_format,
             None if min_partitions is None else whole_number("min_partitions", min_partitions),
@@ -292,6 +293,8 @@ class FileSources:
         **options: Unpack[FileOptions],
     ) -> RDD[Any]:
         """Parquet rows as dicts, split between row groups. Only the `columns` asked for are fetched.
+
+        Each row has all the columns that any file has, and those of its `key=value` folders.
 
         >>> await ctx.parallelize([{"id": 1, "city": "Oslo"}]).save_as_parquet_file("places")
         >>> await ctx.parquet_file("places", columns=["city"]).collect()

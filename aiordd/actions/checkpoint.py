@@ -25,7 +25,7 @@ from aiordd.fs.addresses import Address
 from aiordd.fs.filesystems import Location, join
 from aiordd.fs.listing import TEMPORARY
 from aiordd.nodes.io.checkpointed import CheckpointNode
-from aiordd.nodes.io.saving import FINISHED, SaveNode
+from aiordd.nodes.io.saving import FINISHED, PartWriter, SaveNode, placed_at
 
 T = TypeVar("T")
 
@@ -97,8 +97,9 @@ async def _write(
         names = (entry.base for entry in await system.children(staging))
         staged = {name.partition(".")[0]: name for name in names if name.endswith(FINISHED)}
         if missing := [index for index in range(count) if part_name(index) not in staged]:
-            saving = SaveNode(node, address, committer.staging, CheckpointOutputFormat(), marks_finished=True)
-            staged.update(file for files in await driver.run(saving, missing) for file in files)
+            writer = PartWriter(committer.staging, CheckpointOutputFormat())
+            saving = placed_at(SaveNode(node, writer, marks_finished=True), address)
+            staged.update(file[:2] for files in await driver.run(saving, missing) for file in files)
         entries = {entry.base: entry for entry in await system.children(staging)}
         with suppress(KeyError, FileNotFoundError):  # Another run has finished first, as the commit will say.
             parts = await system.describe([entries[staged[part_name(index)]] for index in range(count)])

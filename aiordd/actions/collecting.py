@@ -1,5 +1,6 @@
 """Actions that bring records, or what they reduce to, into the driver."""
 
+import asyncio
 import copy
 import heapq
 import math
@@ -9,6 +10,7 @@ from operator import itemgetter
 from typing import Any
 
 from aiordd.actions.partials import Best, Folded, Head
+from aiordd.core.batches.columns import arrow
 from aiordd.core.batches.pairs import as_pair
 from aiordd.core.batches.sharing import shared
 from aiordd.core.batches.streams import Batches
@@ -20,7 +22,9 @@ from aiordd.core.node_state import Partition
 from aiordd.core.partitioner import Partitioner, ordering_keys
 from aiordd.core.task import TaskContext
 from aiordd.driver.action import Action, per_partition
+from aiordd.formats.arrow.schemas import concatenated, known_types
 from aiordd.nodes.io.sources import Range
+from aiordd.nodes.io.tables import Tables
 from aiordd.nodes.narrow.reshaping import Count
 from aiordd.nodes.narrow.sampling import generator
 from aiordd.nodes.narrow.steps import Step
@@ -35,6 +39,14 @@ _MERGED_AT_ONCE = 1024
 
 async def collect(action: Action, node: Node[Any], partitions: Sequence[int] | None = None) -> list[Any]:
     return await action.flatten(await action.batches(node, partitions))
+
+
+async def to_arrow(action: Action, node: Node[Any], schema: Any) -> Any:
+    await asyncio.to_thread(arrow)
+    tables = Tables(node, schema)
+    if parts := await collect(action, tables):
+        return await asyncio.to_thread(concatenated, [part.table for part in parts])
+    return (known_types(tables.source_schemas) if schema is None else schema).empty_table()
 
 
 async def count(action: Action, node: Node[Any]) -> int:

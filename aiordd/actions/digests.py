@@ -27,6 +27,7 @@ import cloudpickle
 
 from aiordd.actions.statistics import Stats
 from aiordd.core.application import is_application
+from aiordd.core.batches.columns import Columns
 from aiordd.core.dependency import Aggregator, KeyOrdering, ShuffleDependency
 from aiordd.core.lineage import parents_of
 from aiordd.core.node import Dependency, Node
@@ -245,6 +246,8 @@ def _settings(value: Any) -> list[object]:
             return [value.parent, value.partitioner, *combining, value.key_ordering, value.serializer]
         case Dependency():
             return [value.parent, *(getattr(value, n, 0) for n in ("in_start", "out_start", "length"))]
+        case Columns():
+            return [*value.__reduce__()[1]]
         case Stats():
             return [value.count, value.mean, value.variance, value.min, value.max]
     # An RDD, whose class cannot be imported here.

@@ -1,18 +1,44 @@
 """Saving a dataset as a folder of part files, all or nothing."""
 
-from __future__ import annotations
-
-from typing import Any
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import Any, Literal, TypeAlias
 
 from aiordd.core.lifetimes import finish
 from aiordd.core.node import Node
 from aiordd.driver.driver import Driver
-from aiordd.formats.commit.committer import Committer, unique_name
+from aiordd.formats.commit.committer import Committer, Mode, unique_name
 from aiordd.formats.commit.recovery import recover
-from aiordd.formats.output import OutputFormat
+from aiordd.formats.key_value_folders import check_keys
+from aiordd.formats.output import OutputFormat, TableOutputFormat
 from aiordd.fs.addresses import Address
 from aiordd.fs.compression import codec_named, codec_of
-from aiordd.nodes.io.saving import SaveNode
+from aiordd.fs.file_errors import UnfinishedOutputError
+from aiordd.fs.filesystems import File, Location, join
+from aiordd.fs.listing import list_files
+from aiordd.nodes.io.saving import PartWriter, RewriteNode, SaveNode, SchemaNode, StagedFile, placed_at
+
+Overwrite: TypeAlias = bool | Literal["partitions"]
+
+
+def _mode(overwrite: Overwrite, append: bool, keys: Sequence[str]) -> Mode:
+    if overwrite not in (True, False, "partitions"):
+        raise ValueError(f'overwrite must be True, False or "partitions", not {overwrite!r}')
+    if overwrite and append:
+        raise ValueError("give append= or overwrite=, not both")
+    if overwrite == "partitions" and not keys:
+        raise ValueError('overwrite="partitions" replaces key=value folders, so it needs partition_by=')
+    return (
+        "partitions"
+        if overwrite == "partitions"
+        else "overwrite"
+        if overwrite
+        else "append"
+        if append
+        else "create"
+    )
 
 
 async def save(
@@ -21,7 +47,9 @@ async def save(
     address: Address,
     output_format: OutputFormat[Any],
     compression: str | None,
-    overwrite: bool,
+    overwrite: Overwrite,
+    append: bool = False,
+    partition_by: Sequence[str] | None = None,
 ) -> None:
     if not isinstance(output_format, OutputFormat):
         raise TypeError(f"output_format must be an instance of an OutputFormat, not {output_format!r}")
@@ -32,11 +60,65 @@ async def save(
     codec = None
     if output_format.compressible:
         codec = codec_of(str(address)) if compression is None else codec_named(compression)
+    keys = check_keys(partition_by)
+    mode, job = _mode(overwrite, append, keys), unique_name()
+    if isinstance(output_format, TableOutputFormat):
+        output_format.folder_keys = keys
     # Inputs are listed before the staging folder appears, since it may be among them.
     await driver.partitions(node)
     location = await address.locate()
     await finish(recover(location, only_if_dead=True))
-    committer = Committer(location, unique_name(), overwrite)
+    committer = Committer(location, job, mode, keys)
+    writer = PartWriter(committer.staging, output_format, codec and codec.name, f"-{job}" if append else "")
     async with committer.staged():
-        written = await driver.run(SaveNode(node, address, committer.staging, output_format, codec))
-        await finish(committer.commit(dict(file for files in written for file in files)))
+        saving = SaveNode(node, writer, keys)
+        files = list(chain.from_iterable(await driver.run(placed_at(saving, address))))
+        if isinstance(output_format, TableOutputFormat):
+            output_format.source_schemas = saving.source_schemas
+            earlier = await _earlier_file(location, files, mode, writer.extension)
+            # A file of no rows has no place beside other output, or among folders.
+            if files or not (keys or earlier):
+                files += await _in_one_schema(driver, address, writer, output_format, files, earlier)
+        await finish(committer.commit({file.name: file.staged for file in files}))
+
+
+async def _earlier_file(
+    location: Location, files: Sequence[StagedFile], mode: Mode, extension: str
+) -> File | None:
+    """A file that will stay beside the new ones."""
+    if mode not in ("append", "partitions"):
+        return None
+    replaced = {join(location.name, file.name).rpartition("/")[0] for file in files if mode == "partitions"}
+    with suppress(UnfinishedOutputError):  # There is nothing but this save's own files.
+        for file in await list_files(location, recursive=True) or ():
+            if file.name.endswith(extension) and file.name.rpartition("/")[0] not in replaced:
+                return file
+    return None
+
+
+async def _in_one_schema(
+    driver: Driver,
+    address: Address,
+    writer: PartWriter,
+    output_format: TableOutputFormat,
+    files: Sequence[StagedFile],
+    earlier: File | None,
+) -> list[StagedFile]:
+    """Files to take the place of the parts whose schema is not the widest; or, for no rows, an empty part."""
+    schemas = list(dict.fromkeys(file.schema for file in files if file.schema is not None))
+    if len(schemas) == 1 and earlier is None and len({file.name for file in files}) == len(files):
+        return []
+    ((schema,),) = await driver.run(placed_at(SchemaNode(output_format, schemas, earlier), address))
+    if schema is None:
+        return []
+    counts = Counter(file.name for file in files)
+    unfit = [file for file in files if file.schema != schema or counts[file.name] > 1]
+    system, staging = writer.staging
+    entries = {entry.base: entry for entry in await system.children(staging)}
+    parts: dict[str, list[File]] = {} if files else {writer.name_of(0): []}
+    for file, stored in zip(
+        unfit, await system.describe([entries[file.staged] for file in unfit]), strict=True
+    ):
+        parts.setdefault(file.name, []).append(stored)
+    rewriting = RewriteNode(writer, parts, schema, 4 * driver.env.default_parallelism)
+    return list(chain.from_iterable(await driver.run(placed_at(rewriting, address))))

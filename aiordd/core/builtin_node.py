@@ -1,7 +1,7 @@
 """What the engine's own nodes can tell the planner, beyond what a user's node says."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from aiordd.core.node import Dependency, Node
 
@@ -10,6 +10,16 @@ T_co = TypeVar("T_co", covariant=True)
 # When a node's partitions are kept while it lives, so that every action sees the same records: always; if
 # a step before it may differ; or likewise, unless the action may stop before an endless source does.
 Pinning: TypeAlias = Literal["always", "if_differing", "if_differing_and_finite"]
+
+
+class FirstPass(NamedTuple):
+    """A stage that must run before a node can: `then` gets each of its partitions' records."""
+
+    # The id of the node that it serves. Stages with the same one are the same.
+    owner: int
+    kind: Literal["count", "schema"]
+    node: Node[Any]
+    then: Callable[[list[list[Any]]], None]
 
 
 class BuiltinNode(Node[T_co]):
@@ -33,6 +43,9 @@ class BuiltinNode(Node[T_co]):
     def estimated_size(self, parents: Sequence[int]) -> int:
         """Roughly how many bytes of input lie behind this node, given the same for its parents."""
         return max(parents, default=0)
+
+    def first_passes(self) -> Sequence[FirstPass]:
+        return ()
 
     def dependency_at(self, index: int) -> Dependency | None:
         """The one dependency that a partition uses, for a node with many parents."""

@@ -33,6 +33,8 @@ class NodeState:
     name: str | None = None
     # What the user asked for, by which a checkpoint knows the node. None for a node that the engine adds.
     arguments: tuple[Any, ...] | None = None
+    # The nodes whose records it gives unchanged, so that their columns' types are its own.
+    typed_like: tuple[Any, ...] = ()
 
     # Why its partitions are kept as blocks: the user's wish, running jobs, or so that all actions agree.
     level: StorageLevel | None = None

@@ -46,6 +46,8 @@ class InputFormat(Generic[T_co]):
 
     # Whether a file of no bytes still gives a record.
     reads_empty_files = False
+    # Whether it reads inside `key=value` folders, whose names then give each dict those columns.
+    reads_folder_columns = False
 
     async def get_splits(self, files: Sequence[File], min_partitions: int) -> Sequence[Any]:
         """The pieces to read, in order: FileSplits, or anything that can be pickled. It runs on the loop."""

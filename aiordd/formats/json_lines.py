@@ -44,6 +44,8 @@ def json_parser() -> Callable[[str | bytes], Any]:
 class JsonLinesInputFormat(EncodedInputFormat[Any]):
     """Decodes a frame at once, and line by line only if that fails."""
 
+    reads_folder_columns = True
+
     def __init__(self, policy: ErrorPolicy, encoding: str, errors: str, max_record_size: int | str) -> None:
         super().__init__(encoding, errors, max_record_size)
         self._policy = policy

@@ -1,7 +1,11 @@
 """How records become the bytes of a part file."""
 
 from collections.abc import AsyncIterator, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+
+from aiordd.core.batches.streams import Batches
+from aiordd.core.task import TaskContext
+from aiordd.fs.filesystems import File
 
 T_contra = TypeVar("T_contra", contravariant=True)
 
@@ -28,3 +32,38 @@ class OutputFormat(Generic[T_contra]):
         """An async generator of one file's bytes, given one partition's batches."""
         async for batch in batches:
             yield self.encode(batch)
+
+
+class TableOutputFormat(OutputFormat[Any]):
+    """A format whose part files must all have one schema. `write` may be given `Columns` batches.
+
+    Each file is written by a copy of the format. If the parts' schemas differ, the save finds the `widest`,
+    and writes those that lack it again from `read_back`.
+    """
+
+    writes_empty_files = False
+    # In the format's own encoding. Before `write`, the one to use, or None to go by the records. After it,
+    # the one that was used. With a schema and no records, `write` gives a file of no rows.
+    schema: bytes | None = None
+    # Set by a `write` that stopped early, since these batches and the rest need a file of a wider schema.
+    unwritten: Sequence[Sequence[Any]] = ()
+    # The packed Arrow schemas of the sources, where the records still have their columns.
+    source_schemas: Sequence[bytes] = ()
+    # The columns that the file's folders stand for, which its batches no longer have, and one row of them.
+    folder_keys: Sequence[str] = ()
+    folder_row: Sequence[dict[str, Any]] = ()
+
+    def widest(self, schemas: Sequence[bytes], existing: bytes | None) -> bytes:
+        """One schema for all of these, beside earlier output with the schema `existing`."""
+        raise NotImplementedError
+
+    def schema_of_nothing(self) -> bytes | None:
+        """The schema of an empty result, if one is known."""
+        raise NotImplementedError
+
+    async def schema_in(self, file: File) -> bytes | None:
+        """The schema of a file of earlier output."""
+        raise NotImplementedError
+
+    def read_back(self, file: File, task: TaskContext) -> Batches[Any]:
+        raise NotImplementedError

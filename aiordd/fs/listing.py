@@ -16,9 +16,11 @@ _WILDCARD = re.compile(r"[*?\[]")
 _CHOICE = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
 
-async def list_files(location: Location, *, recursive: bool = False) -> list[File] | None:
+async def list_files(
+    location: Location, *, recursive: bool = False, key_value_folders: bool = False
+) -> list[File] | None:
     """The files in order of name, or None if nothing matches. A name that exists is never a pattern."""
-    return await _Listing(location, recursive).files()
+    return await _Listing(location, recursive, key_value_folders).files()
 
 
 def _choices(pattern: str) -> Iterator[str]:
@@ -32,7 +34,8 @@ def _choices(pattern: str) -> Iterator[str]:
 class _Listing:
     """One walk of a location. It only reads, and refuses output that a save has not finished."""
 
-    def __init__(self, location: Location, recursive: bool) -> None:
+    def __init__(self, location: Location, recursive: bool, key_value_folders: bool) -> None:
+        self._key_value_folders = key_value_folders
         self._system, self._name = location
         self._recursive = recursive
         self._pacer = Pacer()
@@ -48,9 +51,14 @@ class _Listing:
         while folders:
             inside = await self._inside(folders)
             folders = await self._gather(inside, found)
-            if folders and not self._recursive and "**" not in self._name:
+            strays = [
+                name
+                for name in folders
+                if not (self._key_value_folders and name.rpartition("/")[2].find("=") > 0)
+            ]
+            if strays and not self._recursive and "**" not in self._name:
                 raise IsADirectoryError(
-                    f"{self._system.path_of(folders[0])} is a folder inside the folder being read. "
+                    f"{self._system.path_of(strays[0])} is a folder inside the folder being read. "
                     "Pass recursive=True to read it too, or a pattern that leaves it out."
                 )
         files = await self._system.describe([found[name] for name in sorted(found)])

@@ -8,7 +8,7 @@ from aiordd.core.dependency import ShuffleDependency
 from aiordd.core.node import Dependency, Node
 from aiordd.core.partitioner import Partitioner, RangePartitioner
 
-StageKind: TypeAlias = Literal["shuffle", "cache", "sample", "count", "result"]
+StageKind: TypeAlias = Literal["shuffle", "cache", "sample", "count", "schema", "result"]
 
 
 @dataclass(frozen=True)

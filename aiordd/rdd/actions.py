@@ -13,6 +13,7 @@ from aiordd.actions.streaming import RecordStream
 from aiordd.core.arguments import plain_functions, positive_number, whole_number
 from aiordd.core.dependency import Aggregator
 from aiordd.core.errors import CallSite
+from aiordd.formats.arrow.schemas import checked_schema
 from aiordd.nodes.calls.map_partitions import MapPartitions
 from aiordd.nodes.calls.step_options import Place, StepOptions
 from aiordd.nodes.narrow.sampling import check_fraction, fixed_seed
@@ -34,6 +35,14 @@ class Actions(Keyed[T_co]):
         [0, 1, 2]
         """
         return await self._act(collecting.collect, self.node)
+
+    async def to_arrow(self, schema: Any = None) -> Any:
+        """The records, which are dicts, as one `pyarrow.Table`. Past `max_result_size` it fails.
+
+        >>> (await ctx.parallelize([{"id": 1}, {"id": 2}]).to_arrow()).to_pydict()
+        {'id': [1, 2]}
+        """
+        return await self._act(collecting.to_arrow, self.node, checked_schema(schema))
 
     def stream(self, *, ordered: bool = True) -> RecordStream[T_co]:
         """The records as they are computed. A slow reader slows the job, and one who leaves stops it.

@@ -34,6 +34,11 @@ class Base(Generic[T_co]):
         node.node_state.arguments = (self.node, *arguments)
         return self._rdd_of(node)
 
+    def _typed_like(self, *parents: Base[Any]) -> Self:
+        """Says that this new RDD only selects or moves its parents' records."""
+        self.node.node_state.typed_like = tuple(parent.node for parent in parents)
+        return self
+
     def _rdd_of(self, node: Node[Any]) -> RDD[Any]:
         return cast("RDD[Any]", type(self)(self._driver, node))
 

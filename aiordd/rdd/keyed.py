@@ -378,7 +378,7 @@ class Keyed(Shapes[T_co]):
         """
         pairs: RDD[Any] = self.key_by(keyfunc)
         ordered = pairs.sort_by_key(ascending, num_partitions, serializer=serializer).values()
-        return self._wrap(ordered.node, ascending, num_partitions, keyfunc, serializer)
+        return self._wrap(ordered.node, ascending, num_partitions, keyfunc, serializer)._typed_like(self)
 
     def repartition_and_sort_within_partitions(
         self: Keyed[tuple[K, V]],

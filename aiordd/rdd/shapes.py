@@ -65,7 +65,7 @@ class Shapes(Steps[T_co]):
         >>> await ctx.range(2).union(ctx.range(2)).collect()
         [0, 1, 0, 1]
         """
-        return self._wrap(Union([self.node, self._node_of(other)]), other.node)
+        return self._wrap(Union([self.node, self._node_of(other)]), other.node)._typed_like(self, other)
 
     def __add__(self, other: RDD[U]) -> RDD[T_co | U]:
         return self.union(other)
@@ -111,7 +111,7 @@ class Shapes(Steps[T_co]):
         """
         count = whole_number("num_partitions", num_partitions)
         node = Repartitioned(self.node, count) if shuffle else Coalesce(self.node, count)
-        return self._wrap(node, count, bool(shuffle))
+        return self._wrap(node, count, bool(shuffle))._typed_like(self)
 
     def repartition(self, num_partitions: int) -> RDD[T_co]:
         """Spreads the records evenly over `num_partitions`, by a shuffle.
@@ -133,8 +133,8 @@ class Shapes(Steps[T_co]):
         check_fraction(fraction, with_replacement)
         arguments = with_replacement, float(fraction), seed
         if with_replacement:
-            return self._wrap(Resample(self.node, fraction, fixed_seed(seed)), *arguments)
-        return self._wrap(Band(self.node, 0, fraction, fixed_seed(seed)), *arguments)
+            return self._wrap(Resample(self.node, fraction, fixed_seed(seed)), *arguments)._typed_like(self)
+        return self._wrap(Band(self.node, 0, fraction, fixed_seed(seed)), *arguments)._typed_like(self)
 
     def sample_by_key(
         self: Shapes[tuple[K, V]],
@@ -167,7 +167,10 @@ class Shapes(Steps[T_co]):
         edges = pairwise(total / totals[-1] for total in totals)
         # The seed as drawn, since a part saved by another run would overlap this run's other parts.
         whole = Snapshot(self.node, "always")
-        return [self._wrap(Band(whole, *edge, shared_seed), *edge, shared_seed) for edge in edges]
+        return [
+            self._wrap(Band(whole, *edge, shared_seed), *edge, shared_seed)._typed_like(self)
+            for edge in edges
+        ]
 
     def pipe(
         self, command: str | Sequence[str], env: Mapping[str, str] | None = None, check_code: bool = True

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from aiordd.actions.saving import save
+from aiordd.actions.saving import Overwrite, save
 from aiordd.formats.hadoop.sequence_writer import SequenceOutputFormat
 from aiordd.formats.json_lines import JsonLinesOutputFormat
 from aiordd.formats.msgpack_records import MsgpackOutputFormat
@@ -28,12 +29,13 @@ class Sinks(Actions[T_co]):
         self,
         path: PathLike,
         options: StorageOptions | None,
-        overwrite: bool,
+        overwrite: Overwrite,
         output_format: OutputFormat[Any],
         compression: str | None = None,
+        **layout: Any,
     ) -> None:
         address = Address(path, self._driver.storage_options, options)
-        await save(self._driver, self.node, address, output_format, compression, overwrite)
+        await save(self._driver, self.node, address, output_format, compression, overwrite, **layout)
 
     async def save_as_hadoop_file(
         self,
@@ -81,7 +83,9 @@ class Sinks(Actions[T_co]):
         path: PathLike,
         compression: str | None = None,
         *,
-        overwrite: bool = False,
+        partition_by: Sequence[str] | None = None,
+        append: bool = False,
+        overwrite: Overwrite = False,
         storage_options: StorageOptions | None = None,
     ) -> None:
         """Writes each record as a line of JSON. Tuples become arrays; what JSON would alter is an error.
@@ -90,7 +94,15 @@ class Sinks(Actions[T_co]):
         >>> await ctx.json_lines("saved-orders").collect()
         [{'id': 1}]
         """
-        await self._save(path, storage_options, overwrite, JsonLinesOutputFormat(), compression)
+        await self._save(
+            path,
+            storage_options,
+            overwrite,
+            JsonLinesOutputFormat(),
+            compression,
+            append=append,
+            partition_by=partition_by,
+        )
 
     async def save_as_msgpack_file(
         self,
@@ -114,16 +126,28 @@ class Sinks(Actions[T_co]):
         compression: str | None = "snappy",
         *,
         schema: Any = None,
-        overwrite: bool = False,
+        partition_by: Sequence[str] | None = None,
+        append: bool = False,
+        overwrite: Overwrite = False,
         storage_options: StorageOptions | None = None,
     ) -> None:
-        """Writes dicts as Parquet rows. Without a `pyarrow.Schema`, each partition infers its own.
+        """Writes dicts as Parquet rows. All parts get the given `pyarrow.Schema`, or one that fits them all.
+
+        `partition_by` puts rows in `key=value` folders. `append` adds to earlier output, and
+        `overwrite="partitions"` replaces only the folders that are written.
 
         >>> await ctx.parallelize([{"id": 1}]).save_as_parquet_file("table")
         >>> await ctx.parquet_file("table").collect()
         [{'id': 1}]
         """
-        await self._save(path, storage_options, overwrite, ParquetOutputFormat(schema, compression))
+        await self._save(
+            path,
+            storage_options,
+            overwrite,
+            ParquetOutputFormat(schema, compression),
+            append=append,
+            partition_by=partition_by,
+        )
 
     async def save_as_pickle_file(
         self,

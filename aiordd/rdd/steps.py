@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeGuard, TypeVar, Unpack, overload
 
 from aiordd.compiler.python_loop import StepKind
 from aiordd.core.arguments import whole_number
 from aiordd.nodes.calls.async_map import make_step
 from aiordd.nodes.calls.map_partitions import MapPartitions
 from aiordd.nodes.calls.step_options import Place, StepOptions
+from aiordd.nodes.io.tables import RecordBatches, Unpacked
 from aiordd.nodes.narrow.reshaping import Chunks
 from aiordd.rdd.base import T_co
 from aiordd.rdd.describing import Describing
@@ -65,7 +66,7 @@ class Steps(Describing[T_co]):
         >>> await ctx.range(6).filter(lambda n: n % 2).collect()
         [1, 3, 5]
         """
-        return self._step("filter", f, options)
+        return self._step("filter", f, options)._typed_like(self)
 
     def flat_map(
         self,
@@ -106,19 +107,43 @@ class Steps(Describing[T_co]):
         """
         return self._step("flat_map_values", f, options)
 
+    @overload
     def map_batches(
-        self, f: Callable[[list[T_co]], Many[U]], size: int, **options: Unpack[StepOptions]
-    ) -> RDD[U]:
+        self,
+        f: Callable[[list[T_co]], Many[U]],
+        size: int,
+        format: Literal["list"] = "list",
+        **options: Unpack[StepOptions],
+    ) -> RDD[U]: ...
+    @overload
+    def map_batches(
+        self,
+        f: Callable[[Any], Any],
+        size: int,
+        format: Literal["list", "arrow"] = "list",
+        **options: Unpack[StepOptions],
+    ) -> RDD[Any]: ...
+    def map_batches(
+        self, f: Any, size: int, format: str = "list", **options: Unpack[StepOptions]
+    ) -> RDD[Any]:
         """Calls `f` on lists of up to `size` records, and gives all that it returns.
 
-        It takes `map`'s options, which then count, retry and skip whole batches.
+        With `format="arrow"`, `f` gets a `pyarrow.RecordBatch`. Either way, a table or frame that it returns
+        stands for its rows. It takes `map`'s options, which then count, retry and skip whole batches.
 
         >>> await ctx.range(5, num_slices=1).map_batches(lambda ids: [sum(ids)], 2).collect()
         [1, 5, 4]
         """
-        size = whole_number("size", size)
-        node = make_step(Chunks(self.node, size), "flat_map", f, options, False)
-        return self._wrap(node, f, size, options.get("ordered", True))
+        if format not in ("list", "arrow"):
+            raise ValueError(f'format must be "list" or "arrow", not {format!r}')
+        size, as_arrow = whole_number("size", size), format == "arrow"
+        step = make_step(
+            (RecordBatches if as_arrow else Chunks)(self.node, size), "flat_map", f, options, False
+        )
+        step.takes_batches = True
+        return self._wrap(
+            Unpacked(step, as_arrow), f, size, options.get("ordered", True), *[format] * as_arrow
+        )
 
     @overload
     def map_partitions(

@@ -14,6 +14,7 @@ PURPOSES = {
     "cache": "fills a cache",
     "sample": "samples keys for a sort",
     "count": "counts records to number them",
+    "schema": "reads the files' schemas",
     "result": "gives the result",
 }
 

@@ -14,7 +14,7 @@ import os
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from aiordd.core.errors import log
 from aiordd.core.lifetimes import finish
@@ -28,6 +28,9 @@ MANIFEST = "_checkpoint.json"
 # What a job of ours or of Hadoop's leaves, with Hadoop's checksum files.
 _OUTPUT = re.compile(rf"\.?(?:part-(?:[mr]-)?\d{{5,}}(?:[-.].*)?|{SUCCESS}(?:\.crc)?|{re.escape(MANIFEST)})")
 _NOT_CONTENT = frozenset({TEMPORARY, COMMITTING, ".DS_Store"})
+
+# What becomes of earlier output: it is refused, replaced, kept, or replaced only in the folders written.
+Mode: TypeAlias = Literal["create", "overwrite", "append", "partitions"]
 
 _Moves = Sequence[tuple[str, str]]
 
@@ -45,13 +48,14 @@ class Committer:
         self,
         location: Location,
         job: str,
-        overwrite: bool = False,
+        mode: Mode = "create",
+        keys: Sequence[str] = (),
         remedy: str = "pass overwrite=True to replace it",
     ) -> None:
         self._system, self._folder = location
         self._path = location.path
         self._job = job
-        self._overwrite = overwrite
+        self._overwrite = mode == "overwrite"
         self._remedy = remedy
         self._marker = join(self._folder, COMMITTING)
         self._temporary = join(self._folder, TEMPORARY)

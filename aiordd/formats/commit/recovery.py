@@ -46,7 +46,7 @@ async def recover(location: Location, *, only_if_dead: bool = False) -> bool:
         raise busy(location.path) from None
     try:
         if await _read_note(system, marker) == plan:
-            await Committer(location, plan["job"], overwrite=True).resume_commit(files)
+            await Committer(location, plan["job"], "overwrite").resume_commit(files)
     finally:
         await system.remove(claim)
         await system.remove_if_empty(folder)

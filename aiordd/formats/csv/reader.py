@@ -7,12 +7,12 @@ from contextlib import aclosing
 from typing import Any
 
 from aiordd.core.arguments import whole_number
+from aiordd.core.batches.dicts import as_dicts
 from aiordd.core.batches.streams import Batches
 from aiordd.core.skipping import ErrorPolicy
 from aiordd.core.task import TaskContext
 from aiordd.formats.csv.framing import LONGEST_GUESS, Rows
 from aiordd.formats.csv.header import TITLE_HINT, Layout, fields_up_to, first_content, has_content, layout_of
-from aiordd.formats.dicts import as_dicts
 from aiordd.formats.encoded import SKIP_HINT, EncodedInputFormat
 from aiordd.formats.framing import Lines, framed
 from aiordd.formats.input import FileSplit
@@ -26,6 +26,7 @@ class CsvInputFormat(EncodedInputFormat[Any]):
     """Every split reads its file's header for itself, and then the rows between its two boundaries."""
 
     buffer_size = 32 * KB
+    reads_folder_columns = True
 
     def __init__(
         self,

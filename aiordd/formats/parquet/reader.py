@@ -1,28 +1,32 @@
 """Reads Parquet through pyarrow. Bytes are fetched first, so that pyarrow never waits on a file system."""
 
 import asyncio
+import importlib
 import io
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from aiordd.core.batches.columns import Columns, arrow
 from aiordd.core.batches.streams import Batches
 from aiordd.core.task import TaskContext
-from aiordd.formats.dicts import as_dicts
 from aiordd.formats.input import FileInputFormat, FileSplit, converted
 from aiordd.fs.file_errors import malformed
 from aiordd.fs.filesystems import KB, MB, File
-from aiordd.fs.optional import optional_module
 from aiordd.fs.requests import for_each
 
 _MAGIC = b"PAR1"
 _TAIL = 64 * KB  # What pyarrow reads first, hoping to find the footer in it.
+_BATCH_BYTES, _BATCH_ROWS = MB, 16_384
+_READING = {"pre_buffer": False, "buffer_size": MB, "page_checksum_verification": True}
 
 
-async def load_pyarrow() -> tuple[Any, Any]:
-    parquet = await asyncio.to_thread(optional_module, "pyarrow.parquet", "Parquet", "'aiordd[parquet]'")
-    return optional_module("pyarrow", "Parquet"), parquet
+async def load_parquet() -> Any:
+    """The first import takes long enough to hold up other tasks."""
+    if not arrow.cache_info().currsize:
+        await asyncio.to_thread(arrow)
+    return importlib.import_module("pyarrow.parquet")
 
 
 class _Fetched(io.RawIOBase):
@@ -52,33 +56,53 @@ class _Fetched(io.RawIOBase):
 class ParquetInputFormat(FileInputFormat[dict[str, Any]]):
     """A row group belongs to the split that holds its middle, so listing reads no footer."""
 
+    reads_folder_columns = True
+
     def __init__(self, columns: Sequence[str] | None) -> None:
         if isinstance(columns, str) or not all(isinstance(name, str) for name in columns or ()):
             raise TypeError(f"columns must be a list of names, not {columns!r}")
-        self._columns = None if columns is None else list(columns)
+        self.columns = None if columns is None else list(dict.fromkeys(columns))
 
     def is_splittable(self, file: File) -> bool:
         return file.seekable  # A name such as `x.parquet.gzip` speaks of the pages inside.
 
-    async def read_batches(self, split: FileSplit, task: TaskContext) -> Batches[dict[str, Any]]:
-        arrow, parquet = await load_pyarrow()
-        file = split.file
+    async def _open(self, file: File) -> tuple[File, _Fetched, Any]:
+        parquet = await load_parquet()
         if not file.seekable:
             content = await file.read()
             file = File(file.path, len(content), file.system, file.name, content=content)
         source = _Fetched(file.size, [await _footer(file)])
-        offset = source.ranges[0][0]
         try:
-            reader = parquet.ParquetFile(
-                source, pre_buffer=False, buffer_size=MB, page_checksum_verification=True
-            )
-        except (arrow.ArrowException, OSError, UnicodeError) as error:
-            raise malformed(file.path, offset, f"the Parquet footer is damaged ({error})") from None
+            # As nanoseconds, INT96 times before 1677 and after 2262 would wrap.
+            reader = parquet.ParquetFile(source, coerce_int96_timestamp_unit="us", **_READING)
+        except (arrow().ArrowException, OSError, UnicodeError) as error:
+            raise malformed(
+                file.path, source.ranges[0][0], f"the Parquet footer is damaged ({error})"
+            ) from None
         names = reader.schema_arrow.names
-        for name in self._columns or names:
-            if names.count(name) != 1:
+        for name in names if self.columns is None else self.columns:
+            if names.count(name) > 1:
                 problem = f"{names.count(name)} columns are named {name!r}. Choose columns= from {names}."
-                raise malformed(file.path, offset, problem)
+                raise malformed(file.path, source.ranges[0][0], problem)
+        return file, source, reader
+
+    async def schema_of(self, file: File) -> Any:
+        return (await self._open(file))[2].schema_arrow
+
+    async def read_batches(self, split: FileSplit, task: TaskContext) -> Batches[dict[str, Any]]:
+        file, source, reader = await self._open(split.file)
+        schema, pa = reader.schema_arrow, arrow()
+        names = [
+            name for name in (schema.names if self.columns is None else self.columns) if name in schema.names
+        ]
+        legacy = [
+            column.path
+            for column in reader.schema
+            if column.physical_type == "INT96" and column.path in names
+        ]
+        wrapping: Any = legacy and (await load_parquet()).ParquetFile(
+            source, metadata=reader.metadata, **_READING
+        )
         for index in range(reader.num_row_groups):
             group = reader.metadata.row_group(index)
             chunks = list(map(group.column, range(group.num_columns)))
@@ -89,25 +113,39 @@ class ParquetInputFormat(FileInputFormat[dict[str, Any]]):
                 continue
             wanted = [span for chunk, span in zip(chunks, spans, strict=True) if self._wants(chunk)]
             source.ranges = await _fetch(file, wanted) or source.ranges
-            size = min(max(256 * KB * group.num_rows // max(group.total_byte_size, 1), 1), 2048)
+            size = min(max(_BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), _BATCH_ROWS)
             try:
-                for batch in reader.iter_batches(size, [index], self._columns, use_threads=False):
-                    for rows in converted(partial(_rows, batch), 0, batch.num_rows):
+                fine = wrapping.iter_batches(size, [index], legacy, use_threads=False) if legacy else None
+                for batch in reader.iter_batches(size, [index], names, use_threads=False):
+                    table = pa.Table.from_batches([batch.replace_schema_metadata(schema.metadata)])
+                    table = table if fine is None else _with_nanoseconds(table, next(fine))
+                    for rows in converted(partial(_validated, Columns(table)), 0, batch.num_rows):
                         yield rows
-            except (arrow.ArrowException, OSError, UnicodeError) as error:
+            except (pa.ArrowException, OSError, UnicodeError) as error:
                 raise malformed(file.path, offset, f"row group {index} is damaged ({error})") from None
 
     def _wants(self, chunk: Any) -> bool:
         path = chunk.path_in_schema + "."
-        return self._columns is None or any(path.startswith(name + ".") for name in self._columns)
+        return self.columns is None or any(path.startswith(name + ".") for name in self.columns)
 
 
-def _rows(batch: Any, some: slice) -> list[dict[str, Any]]:
-    batch = batch[some]
-    if not batch.num_columns:
-        return [{} for _ in range(batch.num_rows)]
-    columns = [column.to_pylist() for column in batch.columns]
-    return as_dicts(batch.schema.names, zip(*columns, strict=True))
+def _validated(rows: Columns, some: slice) -> Any:
+    """Nothing else would notice text that is not UTF-8, before it reached a function or another file."""
+    part = rows[some]
+    part.table.validate(full=True)
+    return part
+
+
+def _with_nanoseconds(table: Any, wrapped: Any) -> Any:
+    """Puts back the nanoseconds of INT96 times, for the few writers that give them."""
+    pa = arrow()
+    for name, fine in zip(wrapped.schema.names, wrapped.columns, strict=True):
+        # This product wraps just as `fine` did.
+        coarse = pa.compute.multiply(table[name].cast(pa.int64()), 1000)
+        if pa.compute.any(pa.compute.not_equal(coarse, fine.cast(pa.int64()))).as_py():
+            table[name].cast(fine.type)  # An error if no one type can hold the column.
+            table = table.set_column(table.schema.get_field_index(name), name, fine)
+    return table
 
 
 async def _footer(file: File) -> tuple[int, bytes]:

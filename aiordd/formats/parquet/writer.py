@@ -2,16 +2,30 @@
 
 import asyncio
 import io
-from collections.abc import AsyncIterator, Iterator, Sequence
-from datetime import datetime, time
-from itertools import chain, repeat
-from numbers import Real
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing
+from itertools import chain
 from typing import Any
 
+from aiordd.core.batches.columns import Columns, arrow
+from aiordd.core.batches.streams import Batches
 from aiordd.core.lifetimes import finish
-from aiordd.formats.output import OutputFormat
-from aiordd.formats.parquet.reader import load_pyarrow
-from aiordd.fs.filesystems import MB
+from aiordd.core.task import TaskContext
+from aiordd.formats.arrow.conversion import table_of
+from aiordd.formats.arrow.schemas import (
+    checked_schema,
+    concatenated,
+    conformed,
+    known_types,
+    packed,
+    unpacked,
+    widest,
+)
+from aiordd.formats.input import FileSplit
+from aiordd.formats.key_value_folders import with_written_types, written_types
+from aiordd.formats.output import TableOutputFormat
+from aiordd.formats.parquet.reader import ParquetInputFormat, load_parquet
+from aiordd.fs.filesystems import MB, File
 
 _ROW_GROUP_SIZE = 16 * MB
 _COMPRESSIONS = ("none", "snappy", "gzip", "brotli", "lz4", "zstd")
@@ -33,110 +47,102 @@ class _Outbox(io.RawIOBase):
         return b"".join(pieces)
 
 
-class ParquetOutputFormat(OutputFormat[Any]):
-    """Without `schema`, a file's columns and types are those of its first row group."""
+class ParquetOutputFormat(TableOutputFormat):
+    """Its `schema` is a packed Arrow schema, with the columns of the file's folders."""
 
     extension = ".parquet"
     compressible = False
-    # A file with no rows would have no columns either, and other readers take the first file's.
-    writes_empty_files = False
 
     def __init__(self, schema: Any = None, compression: str | None = "snappy") -> None:
-        self._schema = schema
+        self._given = checked_schema(schema)
         self._compression = str(compression).lower()
         if self._compression not in _COMPRESSIONS:
             raise ValueError(f"compression must be one of {', '.join(_COMPRESSIONS)}, not {compression!r}")
 
+    def _without_folders(self, schema: Any) -> Any:
+        return arrow().schema(
+            [field for field in schema if field.name not in self.folder_keys], schema.metadata
+        )
+
+    def _of_folders(self, schema: Any) -> list[Any]:
+        if missing := [key for key in self.folder_keys if key not in schema.names]:
+            raise ValueError(f"partition_by has the column {missing[0]!r}, which schema= lacks")
+        return [schema.field(key) for key in self.folder_keys]
+
+    def _schema_for(self, table: Any, known: Any) -> Any:
+        """A file's schema, given its first rows."""
+        pa = arrow()
+        given = None if self._given is None else pa.schema(self._of_folders(self._given))
+        folders = table_of(self.folder_row, given, known).schema if self.folder_row else ()
+        # A folder's name has no dictionary.
+        plain = [field.with_type(getattr(field.type, "value_type", field.type)) for field in folders]
+        return pa.schema([*table.schema, *plain])
+
     async def write(self, batches: AsyncIterator[Sequence[Any]]) -> AsyncIterator[bytes]:
-        arrow, parquet = await load_pyarrow()
-        outbox, writer = _Outbox(), None
+        parquet, known = await load_parquet(), known_types(self.source_schemas)
+        outbox, writer, is_fixed = _Outbox(), None, self.schema is not None
+
+        def open_file(schema: Any) -> Any:
+            self.schema = packed(schema)
+            stored = self._without_folders(schema).with_metadata(getattr(self._given, "metadata", None) or {})
+            try:
+                return parquet.ParquetWriter(
+                    outbox,
+                    with_written_types(stored, self._of_folders(schema)),
+                    compression=self._compression,
+                    write_page_checksum=True,
+                )
+            except arrow().ArrowException as error:
+                raise TypeError(
+                    f"Parquet cannot hold these columns ({error}). Convert them in a map."
+                ) from None
+
         try:
-            async for tables in self._row_groups(arrow, batches):
-                try:
-                    known: list[Any] = [writer.schema.empty_table()] if writer else []
-                    table = arrow.concat_tables(known + tables, promote_options="permissive")
-                    if any(f.type == arrow.string() != table[f.name].type for t in tables for f in t.schema):
-                        raise arrow.ArrowInvalid("a column holds both str and bytes")
-                    if writer and table.schema != writer.schema:
-                        raise arrow.ArrowInvalid("later records have other fields or types than the first")
-                    writer = writer or parquet.ParquetWriter(
-                        outbox, table.schema, compression=self._compression, write_page_checksum=True
+            if self.schema is not None:
+                writer = open_file(unpacked(self.schema))
+            async with aclosing(self._row_groups(batches, known, is_fixed)) as row_groups:
+                async for table in row_groups:
+                    writer = writer or open_file(self._schema_for(table, known))
+                    if not is_fixed and widest([writer.schema, table.schema]) != writer.schema:
+                        self.unwritten = [Columns(table)]
+                        break
+                    await finish(
+                        asyncio.to_thread(writer.write_table, conformed(table, writer.schema), table.num_rows)
                     )
-                except arrow.ArrowException as error:
-                    raise _unfit("the records", error) from None
-                await finish(asyncio.to_thread(writer.write_table, table, table.num_rows))
-                yield outbox.take()
+                    yield outbox.take()
         finally:
             if writer:
                 writer.close()
         yield outbox.take()
 
     async def _row_groups(
-        self, arrow: Any, batches: AsyncIterator[Sequence[Any]]
-    ) -> AsyncIterator[list[Any]]:
+        self, batches: AsyncIterator[Sequence[Any]], known: Any, is_fixed: bool
+    ) -> AsyncGenerator[Any, None]:
+        given = None if self._given is None or is_fixed else self._without_folders(self._given)
         tables, size = [], 0
         async for batch in batches:
-            tables.append(arrow.table(dict(self._columns(arrow, batch)), schema=self._schema))
+            tables.append(table_of(batch, given, known))
             if (size := size + tables[-1].nbytes + len(batch)) >= _ROW_GROUP_SIZE:
-                yield tables
+                yield concatenated(tables)
                 tables, size = [], 0
         if tables:
-            yield tables
+            yield concatenated(tables)
 
-    def _columns(self, arrow: Any, batch: Sequence[Any]) -> Iterator[tuple[str, Any]]:
-        if not all(issubclass(kind, dict) for kind in set(map(type, batch))):
-            raise TypeError("Parquet holds dicts from column names to values; map the records to dicts first")
-        names = list(dict.fromkeys(chain.from_iterable(batch)))
-        if not all(isinstance(name, str) for name in names):
-            raise TypeError(f"Parquet's column names must be strings, not {names}")
-        if self._schema is not None:
-            if unknown := [name for name in names if name not in self._schema.names]:
-                raise ValueError(f"a record has the field {unknown[0]!r}, which schema= lacks")
-            names = self._schema.names
-        for name in names:
-            values = list(map(dict.get, batch, repeat(name)))
-            kind = None if self._schema is None else self._schema.field(name).type
-            try:
-                column = arrow.array(values, kind)
-                if _would_alter(arrow.types, values, column.type):
-                    raise ValueError(f"they would be altered by becoming {column.type}")
-            except (arrow.ArrowException, ValueError, TypeError, OverflowError) as error:
-                raise _unfit(f"the values of {name!r}", error) from None
-            yield name, column
+    def widest(self, schemas: Sequence[bytes], existing: bytes | None) -> bytes:
+        earlier = [] if existing is None else [unpacked(existing)]
+        wide = widest([*earlier, *map(unpacked, schemas)])
+        # Files that are there already cannot be widened, and some readers go by the first file's types.
+        kept = {field.name: field.type for field in chain(*earlier) if field.type != arrow().null()}
+        return packed(arrow().schema([field.with_type(kept.get(field.name, field.type)) for field in wide]))
 
+    def schema_of_nothing(self) -> bytes | None:
+        if self._given is None and not self.source_schemas:
+            return None
+        return packed(known_types(self.source_schemas) if self._given is None else self._given)
 
-def _would_alter(types: Any, values: Sequence[Any], target: Any) -> bool:
-    """pyarrow cuts 1.5 to fit an integer, takes 5 for a date, and drops unknown fields."""
-    kinds = set(map(type, values))
-    if types.is_struct(target):
-        dicts = [value for value in values if isinstance(value, dict)]
-        return not set(chain.from_iterable(dicts)) <= {field.name for field in target} or any(
-            _would_alter(types, list(map(dict.get, dicts, repeat(field.name))), field.type)
-            for field in target
-        )
-    if types.is_list(target) or types.is_large_list(target):
-        members = list(chain.from_iterable(value for value in values if value is not None))
-        return not kinds.isdisjoint({str, bytes, set, frozenset, dict}) or _would_alter(
-            types, members, target.value_type
-        )
-    if types.is_integer(target):
-        return not kinds <= {int, type(None)} and any(value is not None and value % 1 for value in values)
-    if types.is_temporal(target) and any(issubclass(kind, Real) for kind in kinds):
-        return True
-    if types.is_time(target):
-        return any(isinstance(value, time) and value.tzinfo is not None for value in values)
-    if types.is_timestamp(target):
-        return any(isinstance(v, datetime) and (v.tzinfo is None) != (target.tz is None) for v in values)
-    unfit = (
-        (types.is_floating, bool),
-        (types.is_binary, str),
-        (types.is_string, bytes),
-        (types.is_date, datetime),
-    )
-    return any(is_type(target) and issubclass(kind, base) for is_type, base in unfit for kind in kinds)
+    async def schema_in(self, file: File) -> bytes | None:
+        schema = await ParquetInputFormat(None).schema_of(file)
+        return packed(arrow().schema([*schema, *written_types(schema)]))
 
-
-def _unfit(what: str, error: Exception) -> TypeError:
-    return TypeError(
-        f"{what} do not fit one Parquet schema ({error}). Pass schema=, or convert them in a map."
-    )
+    def read_back(self, file: File, task: TaskContext) -> Batches[Any]:
+        return ParquetInputFormat(None).read_batches(FileSplit(file, 0, file.size), task)

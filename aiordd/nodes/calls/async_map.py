@@ -15,6 +15,7 @@ from typing import Any
 from aiordd.compiler.effects import may_edit
 from aiordd.compiler.fused_loop import refuse_awaitable
 from aiordd.compiler.python_loop import StepKind
+from aiordd.core.batches.columns import items_of
 from aiordd.core.batches.pairs import as_pair
 from aiordd.core.batches.refill import RefillGuard
 from aiordd.core.batches.sharing import SCALARS
@@ -39,7 +40,7 @@ _HELD_BACK = 1024
 
 def make_step(
     parent: Node[Any], kind: StepKind, function: Callable[[Any], Any], options: StepOptions, keeps_keys: bool
-) -> Node[Any]:
+) -> "Step | Calls":
     plan = plan_calls(function, options)
     if plan is None:
         return Step(parent, kind, function, keeps_keys)
@@ -48,6 +49,8 @@ def make_step(
 
 class Calls(Unary[Any]):
     """The node of such a step. Its partitions share its threads and limits, and each has a `CallPool`."""
+
+    takes_batches = False
 
     def __init__(
         self,
@@ -94,7 +97,7 @@ class CallPool:
 
     def __init__(self, step: Calls, task: TaskContext) -> None:
         self._plan = plan = step.plan
-        self._kind = step.kind
+        self._kind, self._takes_batches = step.kind, step.takes_batches
         self._task = task
         self._caller = Caller(step.function, plan, task, step.threads)
         self._permits = self._caller.permits
@@ -223,6 +226,8 @@ class CallPool:
         while True:
             try:
                 result = await self._caller.call(argument)
+                if self._takes_batches:
+                    result = items_of(result)
                 if not kind.startswith("flat_map"):
                     _refuse_stream(result)
                     if kind != "foreach" and (kind != "filter" or result):

@@ -22,7 +22,7 @@ class Snapshot(Unary[Any]):
         self.pins = pins
 
     def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Any]:
-        return self.parent.batches(split, task)
+        return task.open(self.parent, split, any_form=True)
 
 
 class CacheWriter(Unary[MapStatus]):
@@ -30,7 +30,7 @@ class CacheWriter(Unary[MapStatus]):
         workspace = Workspace.of(task)
         framer = Framer(cuts=workspace.earlier_cuts.get(0, ()))
         with workspace.create_output(1) as block:
-            async with aclosing(framer.all_frames(self.parent.batches(split, task))) as frames:
+            async with aclosing(framer.all_frames(task.open(self.parent, split, any_form=True))) as frames:
                 async for frame, count in frames:
                     block.write(0, frame)
                     workspace.cuts[0].append(count)

@@ -14,8 +14,9 @@ from aiordd.core.lineage import partitions_of
 from aiordd.core.node_state import Partition
 from aiordd.core.task import InputFile, TaskContext
 from aiordd.formats.input import FileSplit, InputFormat
+from aiordd.formats.key_value_folders import FolderColumns
 from aiordd.fs.addresses import Address
-from aiordd.fs.filesystems import KB, MB, File
+from aiordd.fs.filesystems import KB, MB, File, Location
 from aiordd.fs.listing import list_files
 from aiordd.fs.requests import for_each
 from aiordd.nodes.io.file_partitions import FilePartition, default_count, partitions_for
@@ -34,6 +35,7 @@ class SplitsNode(BuiltinNode[T]):
         self._addresses = addresses
         self.input_format = input_format
         self.with_path = with_path
+        self._folder_columns = FolderColumns()
         self.local_paths = [str(address) for address in addresses if address.is_local]
         if any(address.in_process for address in addresses):
             self.on = "loop"
@@ -47,12 +49,19 @@ class SplitsNode(BuiltinNode[T]):
             piece.length for p in partitions_of(self) for piece in p.splits if isinstance(piece, FileSplit)
         )
 
+    async def _files_at(self, location: Location) -> list[File] | None:
+        descends = self.input_format.reads_folder_columns
+        return await list_files(location, recursive=self._recursive, key_value_folders=descends)
+
+    def _completed(self, batch: Sequence[Any], file: File) -> Sequence[Any]:
+        return self._folder_columns.added(batch, file)
+
     async def files_now(self) -> Sequence[File]:
         """What a new listing finds, for a checkpoint to compare with the files that it was made from."""
 
         async def existing(address: Address) -> list[File]:
             with suppress(FileNotFoundError):
-                return await list_files(await address.locate(), recursive=self._recursive) or []
+                return await self._files_at(await address.locate()) or []
             return []
 
         return [file for found in await for_each(existing, self._addresses) for file in found]
@@ -70,6 +79,8 @@ class SplitsNode(BuiltinNode[T]):
                 try:
                     async for batch in batches:
                         task.metrics.records_read += len(batch)
+                        if self.input_format.reads_folder_columns:
+                            batch = self._completed(batch, piece.file)
                         yield list(zip(repeat(piece.path), batch)) if self.with_path else batch  # type: ignore[arg-type]
                         del batch
                 finally:
@@ -117,7 +128,9 @@ class FilesNode(SplitsNode[T]):
         return await partitions_for(splits, wanted, self._parallelism)
 
     async def _list(self, address: Address) -> list[File]:
-        files = await list_files(await address.locate(), recursive=self._recursive)
+        files = await self._files_at(location := await address.locate())
+        if files and self.input_format.reads_folder_columns:
+            self._folder_columns.add(location.name, files)
         if files is None:
             if not self._ignore_missing:
                 raise FileNotFoundError(

@@ -6,6 +6,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from aiordd.core.batches.columns import Columns
 from aiordd.core.batches.refill import all_records
 from aiordd.core.batches.streams import BATCH_RECORDS, Batches
 from aiordd.core.builtin_node import BuiltinNode
@@ -13,6 +14,8 @@ from aiordd.core.dependency import OneToOneDependency
 from aiordd.core.node_state import Partition, numbered
 from aiordd.core.pacing import SLICE
 from aiordd.core.task import TaskContext
+from aiordd.formats.arrow.schemas import packed
+from aiordd.nodes.io.tables import TypedSource
 from aiordd.storage.codec import Framer, decode
 
 T = TypeVar("T")
@@ -61,7 +64,7 @@ class _Frames(BuiltinNode[bytes]):
     on = "loop"
     indeterminate = False
 
-    def __init__(self, records: list[Any], count: int) -> None:
+    def __init__(self, records: Sequence[Any], count: int) -> None:
         self.records = records
         self.count = count
         self._frames: list[list[bytes]] = [[] for _ in range(count)]
@@ -102,7 +105,9 @@ class Collection(BuiltinNode[T]):
     on = "anywhere"
 
     def __init__(self, records: Iterable[T], count: int) -> None:
-        self.source = _Frames(all_records(records) if isinstance(records, Iterator) else list(records), count)
+        if not isinstance(records, Columns):
+            records = all_records(records) if isinstance(records, Iterator) else list(records)
+        self.source = _Frames(records, count)
         self.dependencies = [OneToOneDependency(self.source)]
 
     async def get_partitions(self) -> Sequence[Partition]:
@@ -134,6 +139,12 @@ class Collection(BuiltinNode[T]):
 
     def __getstate__(self) -> dict[str, Any]:
         return {"node_state": self.node_state, "source": self.source}
+
+
+class ArrowCollection(Collection[Any], TypedSource):
+    def __init__(self, rows: Columns, count: int) -> None:
+        super().__init__(rows, count)
+        self.schemas = [packed(rows.table.schema)]
 
 
 class Generators(BuiltinNode[T]):

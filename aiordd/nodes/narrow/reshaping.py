@@ -1,10 +1,12 @@
 """Small batch-level steps: regrouping records, and numbering them."""
 
 from collections.abc import Sequence
+from contextlib import aclosing
 from itertools import accumulate
 from typing import Any
 
 from aiordd.core.batches.streams import Batches
+from aiordd.core.builtin_node import FirstPass
 from aiordd.core.errors import other_records
 from aiordd.core.node import Node
 from aiordd.core.node_state import Partition
@@ -41,7 +43,7 @@ class Count(Unary[int]):
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[int]:
         total = 0
-        async with self.read(split, task) as batches:
+        async with aclosing(task.open(self.parent, split, any_form=True)) as batches:
             async for batch in batches:
                 total += len(batch)
         yield [total]
@@ -64,7 +66,14 @@ class Numbered(Unary[tuple[Any, int]]):
             self.starts, self.stride = list(range(len(partitions))), len(partitions)
         return partitions
 
-    def start_from(self, counts: list[list[int]]) -> None:
+    def first_passes(self) -> Sequence[FirstPass]:
+        if self.starts is not None:
+            return ()
+        count, partitions = Count(self.parent), self.node_state.partitions
+        count.node_state.partitions = partitions and partitions[:-1]  # No number depends on the last.
+        return [FirstPass(self.node_state.id, "count", count, self._start_from)]
+
+    def _start_from(self, counts: list[list[int]]) -> None:
         self.starts = self.starts or [0, *accumulate(size for (size,) in counts)]
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[tuple[Any, int]]:

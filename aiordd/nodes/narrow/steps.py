@@ -3,11 +3,13 @@
 import json
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from aiordd.compiler.effects import may_edit
 from aiordd.compiler.fused_loop import FusedLoop, FusedStep, Sink
 from aiordd.compiler.python_loop import StepKind
+from aiordd.core.batches.columns import Columns, items_of
 from aiordd.core.batches.streams import Batches
 from aiordd.core.node import Node
 from aiordd.core.node_state import Partition
@@ -17,6 +19,7 @@ from aiordd.nodes.unary import Unary
 
 class Step(Unary[Any]):
     fuses = True
+    takes_batches = False
 
     def __init__(
         self, parent: Node[Any], kind: StepKind, function: Callable[[Any], Any], keeps_keys: bool = False
@@ -28,6 +31,8 @@ class Step(Unary[Any]):
 
     def fused(self, optimize: bool) -> FusedStep:
         function = self.function
+        if self.takes_batches:
+            function = partial(_calling_on_a_batch, function)
         if function is json.loads and optimize:
             from aiordd.formats.json_lines import json_parser
 
@@ -43,8 +48,22 @@ class Step(Unary[Any]):
                 yield batch
 
 
+def _calling_on_a_batch(function: Callable[[Any], Any], batch: Any) -> Any:
+    return items_of(function(batch))
+
+
 def keeps_its_keys(kind: StepKind) -> bool:
     return kind in ("filter", "map_values", "flat_map_values")
+
+
+async def _for_a_loop(batches: Batches[Any]) -> Batches[Any]:
+    """The loop takes every form of batch but columns."""
+    async with aclosing(batches):
+        async for batch in batches:
+            for records in batch.as_lists() if type(batch) is Columns else [batch]:
+                yield records
+                del records
+            del batch
 
 
 async def feed(
@@ -58,7 +77,7 @@ async def feed(
     loop = FusedLoop([step.fused(task.optimize) for step in reversed(steps)], sink, task, split.index)
     # A reader that may want only a few records gets them before much more is computed.
     lead = 1 if sink.kind == "records" else 0
-    async with aclosing(task.open(node, split, any_form=True)) as batches:
+    async with aclosing(_for_a_loop(task.open(node, split, any_form=True))) as batches:
         async for batch in batches:
             while batch:
                 part, batch = (batch[:lead], batch[lead:]) if 0 < lead < len(batch) else (batch, ())

@@ -57,7 +57,7 @@ class Union(BuiltinNode[Any]):
 
     def compute_batches(self, split: _UnionPartition, task: TaskContext) -> Batches[Any]:
         link = split.dependency
-        return link.parent.batches(Partition(split.index - link.out_start), task)
+        return task.open(link.parent, Partition(split.index - link.out_start), any_form=True)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"node_state": self.node_state}
@@ -92,6 +92,6 @@ class Coalesce(BuiltinNode[Any]):
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Any]:
         for index in self.link.get_parents(split.index):
-            async with aclosing(self.link.parent.batches(Partition(index), task)) as batches:
+            async with aclosing(task.open(self.link.parent, Partition(index), any_form=True)) as batches:
                 async for batch in batches:
                     yield batch

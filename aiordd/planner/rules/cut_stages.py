@@ -11,7 +11,6 @@ from aiordd.core.lineage import dependencies_of, narrow_parents_of, parents_firs
 from aiordd.core.node import Node
 from aiordd.core.partitioner import RangePartitioner
 from aiordd.nodes.io.cache import CacheWriter
-from aiordd.nodes.narrow.reshaping import Count, Numbered
 from aiordd.nodes.wide.bounds import set_bounds
 from aiordd.nodes.wide.packed import Packed
 from aiordd.planner.plan import Operator, PhysicalPlan, PhysicalStage, ShufflePlan, StageKind, partition_count
@@ -55,10 +54,10 @@ def _stage(plan: PhysicalPlan, stage_id: int, end: _End) -> tuple[PhysicalStage,
 
     def parents(node: Node[Any]) -> list[Node[Any]]:
         inside = []
-        if isinstance(node, Numbered) and node.starts is None and not is_reused:
-            count = added(Count(node.parent), node.node_state.origin)
+        for first in () if is_reused else traits(node).first_passes():
+            first.node.node_state.origin = node.node_state.origin
             # Below 0, where no other stage's id is, and the same in every plan.
-            inputs[-node.node_state.id] = _End("count", count, then=node.start_from)
+            inputs[-first.owner] = _End(first.kind, first.node, then=first.then)
         for link in dependencies_of(node):
             if isinstance(link, ShuffleDependency):
                 if not is_reused:
@@ -76,8 +75,6 @@ def _stage(plan: PhysicalPlan, stage_id: int, end: _End) -> tuple[PhysicalStage,
         nodes = parents_first(last, parents)
     if is_reused:
         inputs.clear()
-    if end.kind == "count" and partitions:
-        partitions -= 1  # No number depends on the last.
     root = added(CacheWriter(last), last.node_state.origin) if end.kind == "cache" else last
     operators = _operators(plan, nodes, "workers" if end.kind in ("shuffle", "cache") else "loop")
     stage = PhysicalStage(stage_id, end.kind, root, partitions, finished, operators, tuple(inputs), end.then)

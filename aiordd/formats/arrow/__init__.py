@@ -1,0 +1,1 @@
+"""Turning records into Arrow tables, and tables of different schemas into one."""

@@ -1,0 +1,84 @@
+"""One schema for tables whose own differ: it widens where no value is altered, and refuses the rest."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+from aiordd.core.batches.columns import arrow
+from aiordd.formats.arrow.conversion import unfit
+
+
+def packed(schema: Any) -> bytes:
+    """As bytes, which the driver can compare and pass on without importing pyarrow."""
+    return bytes(schema.remove_metadata().serialize())
+
+
+def unpacked(data: bytes) -> Any:
+    return arrow().ipc.read_schema(arrow().py_buffer(data))
+
+
+def widest(schemas: Sequence[Any]) -> Any:
+    """Has all the columns, in order of first appearance, each with a type that holds all its values."""
+    pa = arrow()
+    if all(schema == schemas[0] for schema in schemas):
+        return schemas[0]
+    types: dict[str, Any] = {}
+    for field in chain.from_iterable(schemas):
+        types[field.name] = _wider(field.name, types.get(field.name, field.type), field.type)
+    return pa.schema(types.items())
+
+
+def _wider(name: str, first: Any, second: Any) -> Any:
+    pa = arrow()
+    if first == second:
+        return first
+    kinds = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in (first, second)]
+    try:
+        both = [pa.schema([(name, kind)]) for kind in kinds]
+        wider = pa.unify_schemas(both, promote_options="permissive").field(0).type
+    except pa.ArrowException:
+        wider = None
+    # pyarrow would also turn text into bytes, and decimals into floats.
+    for word in ("string", "decimal"):
+        if wider is None or any(str(kind).count(word) > str(wider).count(word) for kind in kinds):
+            raise unfit(name, f"some are {first}, and some {second}")
+    return wider
+
+
+def conformed(table: Any, schema: Any) -> Any:
+    """`table` in `schema`, with nulls for the columns that it lacks."""
+    pa = arrow()
+    if table.schema == schema:
+        return table
+    columns, names = [], set(table.schema.names)
+    for field in schema:
+        column = table[field.name] if field.name in names else pa.nulls(table.num_rows, field.type)
+        try:
+            columns.append(column if column.type == field.type else column.cast(field.type))
+        except pa.ArrowException as error:
+            raise unfit(field.name, error) from None
+    return pa.table(columns, schema=schema)
+
+
+def concatenated(tables: Sequence[Any]) -> Any:
+    schema = widest([table.schema for table in tables])
+    return arrow().concat_tables([conformed(table, schema) for table in tables])
+
+
+def known_types(schemas: Sequence[bytes]) -> Any:
+    """The types that sources gave their columns. A column on which they conflict is left out."""
+    fields: dict[str, list[Any]] = {}
+    for field in chain.from_iterable(map(unpacked, schemas)):
+        fields.setdefault(field.name, []).append(arrow().schema([field]))
+    agreed = []
+    for some in fields.values():
+        with suppress(TypeError):
+            agreed.append(widest(some).field(0))
+    return arrow().schema(agreed)
+
+
+def checked_schema(schema: Any) -> Any:
+    if schema is not None and not isinstance(schema, arrow().Schema):
+        raise TypeError(f"schema must be a pyarrow.Schema, not {type(schema).__name__}")
+    return schema
