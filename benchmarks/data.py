@@ -2,14 +2,17 @@
 
 import gzip
 import inspect
+import io
 import json
 import random
 import shutil
 import string
+import tempfile
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, chain
 
 from benchmarks.model import Count, Setting
 
@@ -34,15 +37,15 @@ class Dataset:
         version = zlib.crc32(inspect.getsource(self.generate).encode())
         folder = setting.cache / f"{name}-{total}-{files}-{version:08x}"
         if not folder.exists():
-            partial = folder.with_suffix(".partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
+            unfinished = folder.with_suffix(".partial")
+            shutil.rmtree(unfinished, ignore_errors=True)
+            unfinished.mkdir(parents=True)
             for index in range(files):
                 ids = range(total * index // files, total * (index + 1) // files)
                 chunks = self.generate(random.Random(f"{name}-{index}"), ids, total)
-                with open(partial / f"part-{index:05}{self.suffix}", "wb") as file:
+                with open(unfinished / f"part-{index:05}{self.suffix}", "wb") as file:
                     file.writelines(chunk.encode() if isinstance(chunk, str) else chunk for chunk in chunks)
-            partial.rename(folder)
+            unfinished.rename(folder)
         return str(folder)
 
 
@@ -169,3 +172,83 @@ def left_gigabyte(rng, ids, total):
 @dataset(1_000_000)
 def right_gigabyte(rng, ids, total):
     return _wide_rows(rng, ids, total)
+
+
+def _sales_tables(ids):
+    """Tables of 100,000 rows. They are made by column, since the large size has 30 million."""
+    import numpy
+    import pyarrow
+    import pyarrow.compute
+
+    def named(prefix, numbers):
+        return pyarrow.compute.binary_join_element_wise(prefix, pyarrow.array(numbers).cast("string"), "")
+
+    for start in range(ids.start, ids.stop, 100_000):
+        numbers = numpy.arange(start, min(start + 100_000, ids.stop))
+        draw = partial(numpy.random.default_rng(start).integers, size=len(numbers))
+        seconds = 1_798_761_600 + draw(365 * 86_400)
+        yield pyarrow.table(
+            {
+                "id": numbers,
+                "time": (seconds * 1_000_000).astype("datetime64[us]"),
+                "day": (seconds // 86_400).astype("datetime64[D]"),
+                "user": named("user", draw(50_021)),
+                "kind": pyarrow.array(KINDS).take(draw(len(KINDS))),
+                "country": pyarrow.array(COUNTRIES).take(draw(len(COUNTRIES))),
+                "page": named("/products/", draw(997)),
+                "shop": draw(500).astype("int32"),
+                "quantity": (1 + draw(9)).astype("int16"),
+                "cents": draw(9973),
+                "discount": pyarrow.array(draw(40) / 100, mask=draw(4) == 0),
+                "member": draw(2) == 0,
+            }
+        )
+
+
+def _as_parquet(tables):
+    """The bytes of a file with a row group for each table."""
+    import pyarrow.parquet
+
+    first = next(tables)
+    with tempfile.TemporaryFile() as file:
+        with pyarrow.parquet.ParquetWriter(file, first.schema, compression="snappy") as writer:
+            for table in chain([first], tables):
+                writer.write_table(table)
+        file.seek(0)
+        yield from iter(partial(file.read, 2**20), b"")
+
+
+@dataset(3_000_000, ".parquet")
+def parquet_sales(rng, ids, total):
+    """Twelve columns of eight types, in no order but that of `id`."""
+    return _as_parquet(_sales_tables(ids))
+
+
+@dataset(1_000_000, ".csv")
+def csv_sales(rng, ids, total):
+    """The columns of `parquet_sales`, with no quotes but in the header and no empty field."""
+    import pyarrow.csv
+
+    for index, table in enumerate(_sales_tables(ids)):
+        whole = table.set_column(10, "discount", table["discount"].fill_null(0))
+        text = io.BytesIO()
+        options = pyarrow.csv.WriteOptions(include_header=index == 0, quoting_style="none")
+        pyarrow.csv.write_csv(whole, text, options)
+        yield text.getvalue()
+
+
+@dataset(2_000_000, ".parquet")
+def wide_table(rng, ids, total):
+    """Rows of 1 kB that do not compress, in row groups of 20 MB."""
+    import pyarrow
+
+    def table(numbers):
+        return pyarrow.table(
+            {
+                "id": numbers,
+                "country": rng.choices(COUNTRIES, k=len(numbers)),
+                "payload": [rng.randbytes(990) for _ in numbers],
+            }
+        )
+
+    return _as_parquet(table(ids[start : start + 20_000]) for start in range(0, len(ids), 20_000))

@@ -64,6 +64,22 @@ async def start_dask_pool(workers):
         yield Bags(None, workers)
 
 
+def connect_duckdb(**settings):
+    """A connection that never downloads an extension."""
+    import duckdb
+
+    offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    connection = duckdb.connect(config=offline | settings)
+    connection.execute("SET enable_progress_bar = false")
+    return connection
+
+
+@asynccontextmanager
+async def start_duckdb(workers):
+    with connect_duckdb(threads=workers) as connection:
+        yield connection
+
+
 def start_nothing(workers):
     return nullcontext()
 
@@ -72,4 +88,5 @@ AIORDD = Engine("aiordd", "rdd", start_aiordd)
 PYSPARK = Engine("pyspark", "rdd", start_pyspark)
 DASK = Engine("dask", "dask", start_dask_pool, blocking=True)
 DASK_CLUSTER = Engine("dask-cluster", "dask", start_dask_cluster, blocking=True)
+DUCKDB = Engine("duckdb", "sql", start_duckdb, blocking=True)
 LOOP = Engine("loop", "loop", start_nothing, blocking=True)

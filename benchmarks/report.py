@@ -8,7 +8,7 @@ from importlib import metadata
 
 import psutil
 
-PACKAGES = ["aiordd", "pyspark", "dask", "streamable", "ray"]
+PACKAGES = ["aiordd", "pyspark", "dask", "duckdb", "pyarrow", "streamable", "ray"]
 FASTER_PEER = "faster peer"
 
 

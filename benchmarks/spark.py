@@ -76,6 +76,9 @@ class Deferred:
     def save_as_json_lines(self, path):
         return self.map(json.dumps).save_as_text_file(path)
 
+    def save_as_csv_file(self, path):
+        return self._then(lambda rdd: sql(self._context).createDataFrame(rdd).write.csv(path, header=True))
+
     def save_as_msgpack_file(self, path):
         return self.map_partitions_with_index(partial(write_msgpack, path)).count()
 

@@ -55,6 +55,12 @@ def test_core_workloads_agree_with_a_plain_loop(tmp_path):
         assert ours["figures"]["tree MiB"] > ours["figures"]["driver MiB"] > 0
 
 
+def test_table_workloads_agree_with_duckdb(tmp_path):
+    finished = bench(tmp_path, "tables", "--engines=aiordd,duckdb")
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    assert json.loads((tmp_path / "tables-small.json").read_text())["geometric_means"]["duckdb"]["of"] == 3
+
+
 def test_slow_wrong_and_broken_rivals_are_reported(tmp_path):
     copy = tmp_path / "benchmarks"
     shutil.copytree(

@@ -9,6 +9,7 @@ MODULES = {
     "operations": "operations",
     "async": "service",
     "files": "files",
+    "tables": "tables",
     "memory": "bounded",
     "watching": "watching",
     "scheduler": "scheduling",

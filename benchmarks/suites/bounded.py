@@ -5,15 +5,17 @@ import gc
 import os
 import tempfile
 from collections import Counter
+from functools import partial
 from operator import add
+from pathlib import Path
 
 import psutil
 
 from benchmarks import data
 from benchmarks.engines import AIORDD, DASK, DASK_CLUSTER, PYSPARK
 from benchmarks.memory import family, resident_mib
-from benchmarks.model import Count, Suite, Workload
-from benchmarks.probe import note
+from benchmarks.model import Count, Scratch, Suite, Workload
+from benchmarks.probe import note, timed
 from benchmarks.suites.common import key_span, whole_span
 from benchmarks.suites.latency import last_digit, tiny_dask, tiny_rdd
 
@@ -36,6 +38,59 @@ def spilling(name, job, **more):
     inputs = [data.left_gigabyte, data.right_gigabyte]
     about = "2 GB in rows of 1 kB, with 128 MB a worker"
     return Workload(name, inputs, {"rdd": rdd}, about, fresh=True, options={"memory": "128MB"}, **more)
+
+
+def id_sum(batch):
+    return [sum(batch["id"].to_pylist())]
+
+
+def with_shard(count, batch):
+    import pyarrow
+
+    return batch.append_column("shard", pyarrow.array(batch["id"].to_numpy() % count))
+
+
+async def checked_save(ctx, rows, source, path, keys=None):
+    """The number of folders written. No peer runs these, so the rows are compared with the source's."""
+    with timed():
+        await rows.save_as_parquet_file(path, partition_by=keys)
+    saved, given = [
+        await ctx.parquet_file(each, columns=["id"]).map_batches(id_sum, 65_536, format="arrow").sum()
+        for each in (path, source)
+    ]
+    if saved != given:
+        raise AssertionError(f"the saved ids add up to {saved}, and the source's to {given}")
+    return sum(entry.is_dir() for entry in Path(path).iterdir())
+
+
+def copy_table(ctx, source, path):
+    rows = ctx.parquet_file(source).map_batches(partial(with_shard, 10), 10_000, format="arrow")
+    return checked_save(ctx, rows, source, path)
+
+
+def partition_table(ctx, source, path):
+    return checked_save(ctx, ctx.parquet_file(source), source, path, ["country"])
+
+
+async def save_many_folders(ctx, source, count, path):
+    rows = ctx.parquet_file(source).map_batches(partial(with_shard, count), 10_000, format="arrow")
+    if (folders := await checked_save(ctx, rows, source, path, ["shard"])) != count:
+        raise AssertionError(f"{folders} folders were written, not {count}")
+    return folders
+
+
+def table_save(name, job, inputs, about):
+    return Workload(
+        name,
+        [*inputs, Scratch()],
+        {"rdd": job},
+        f"{about}, with 128 MB a worker",
+        compare="largest worker MiB",
+        fresh=True,
+        options={"memory": "128MB"},
+        without={"pyspark": "not run"},
+        limit=300,
+    )
 
 
 async def footprint():
@@ -110,6 +165,16 @@ SUITE = Suite(
         ),
         spilling("group_2gb", lambda left, right: (left + right).group_by_key().map(weigh_payloads).sum()),
         spilling("join_2gb", lambda left, right: left.join(right).map(weigh_payloads).sum()),
+        table_save(
+            "copy_table_2gb", copy_table, [data.wide_table], "Parquet in rows of 1 kB, by Arrow batch"
+        ),
+        table_save("partition_table_2gb", partition_table, [data.wide_table], "the same into 12 folders"),
+        table_save(
+            "many_folders",
+            save_many_folders,
+            [data.parquet_sales, Count(10_000, grows=False)],
+            "3M rows into 10,000 folders",
+        ),
         Workload(
             "soak",
             [Count(50_000)],
