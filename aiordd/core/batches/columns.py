@@ -36,7 +36,7 @@ class Columns(Batch[dict[str, Any]]):
     def of(cls, data: Any) -> "Columns":
         """The rows of anything that `is_table`."""
         pa = arrow()
-        table = pa.table(data)
+        table = _with_counted_index(pa.table(data))
         names = table.schema.names
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two columns are named {repeated[0]!r}, so a row cannot be a dict; rename one")
@@ -44,7 +44,10 @@ class Columns(Batch[dict[str, Any]]):
             table = table.drop_columns(unnamed)
         # Most kernels and writers do not take views, which Polars gives.
         schema = pa.schema([field.with_type(_without_views(field.type)) for field in table.schema])
-        return cls(table if schema == table.schema else table.cast(schema))
+        table = table if schema == table.schema else table.cast(schema)
+        return cls(
+            pa.Table.from_arrays(list(map(_unshared, table.columns)), schema=schema) if schema else table
+        )
 
     def __len__(self) -> int:
         return int(self.table.num_rows)
@@ -89,6 +92,24 @@ def is_table(value: object) -> bool:
     """Whether it is a table or frame of Arrow, pandas, Polars, DuckDB or their like; a lone column is not."""
     kind = type(value)
     return hasattr(kind, "__arrow_c_stream__") and not (hasattr(kind, "dtype") or hasattr(kind, "chunks"))
+
+
+def _with_counted_index(table: Any) -> Any:
+    """pandas exports a named index as a column, but only as metadata if its values are evenly spaced."""
+    for index in (table.schema.pandas_metadata or {}).get("index_columns", ()):
+        if isinstance(index, dict) and index["name"] not in (None, *table.schema.names):
+            values = arrow().arange(index["start"], index["stop"], index["step"])
+            if len(values) == table.num_rows:
+                table = table.append_column(str(index["name"]), values)
+    return table
+
+
+def _unshared(column: Any) -> Any:
+    """Arrow takes numbers from NumPy without a copy, and their owner may yet change them."""
+    pa = arrow()
+    if not pa.types.is_primitive(column.type):
+        return column
+    return pa.chunked_array([pa.concat_arrays([chunk]) for chunk in column.chunks], column.type)
 
 
 def _without_views(kind: Any) -> Any:

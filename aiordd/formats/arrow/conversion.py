@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime, time, timedelta
+from decimal import Decimal
 from itertools import chain, repeat
 from numbers import Real
 from typing import Any
@@ -13,6 +14,8 @@ from aiordd.core.batches.columns import Columns, arrow, values_of
 _MICROSECONDS = {"s": 1_000_000, "ms": 1000, "us": 1, "ns": 1}
 # The least number that rounds to infinity, by a float's width in bits.
 _OVERFLOW = {16: 65520.0, 32: 2.0**128 - 2.0**103}
+# Of an inferred decimal: room for the larger values of other parts and of later appends.
+_LEAST_DIGITS = 18
 
 
 def table_of(batch: Sequence[Any], schema: Any = None, known: Any = None) -> Any:
@@ -63,7 +66,12 @@ def _inferred(name: str, values: list[Any], known: Any) -> Any:
     if known is not None:
         with suppress(TypeError):  # A step has changed them after all.
             return _array(name, values, known, exact=True)
-    return _array(name, values, None)
+    if Decimal not in set(map(type, values)):
+        return _array(name, values, None)
+    column = _array(name, [Decimal(value) if type(value) is int else value for value in values], None)
+    if column.type.precision < _LEAST_DIGITS:
+        column = column.cast(arrow().decimal128(_LEAST_DIGITS, column.type.scale))
+    return column
 
 
 def _array(name: str, values: list[Any], kind: Any, exact: bool = False) -> Any:

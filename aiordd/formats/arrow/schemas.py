@@ -34,6 +34,8 @@ def _wider(name: str, first: Any, second: Any) -> Any:
     if first == second:
         return first
     kinds = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in (first, second)]
+    if any(map(pa.types.is_decimal, kinds)):  # pyarrow would leave an integer too few digits.
+        kinds = [pa.decimal128(20, 0) if pa.types.is_integer(kind) else kind for kind in kinds]
     try:
         both = [pa.schema([(name, kind)]) for kind in kinds]
         wider = pa.unify_schemas(both, promote_options="permissive").field(0).type
