@@ -25,9 +25,11 @@ from aiordd.formats.input import FileSplit
 from aiordd.formats.key_value_folders import with_written_types, written_types
 from aiordd.formats.output import TableOutputFormat
 from aiordd.formats.parquet.reader import ParquetInputFormat, load_parquet
-from aiordd.fs.filesystems import MB, File
+from aiordd.fs.filesystems import KB, MB, File
 
 _ROW_GROUP_SIZE = 16 * MB
+# With pyarrow's 1 MB, building dictionaries for columns of unique values takes half of a write's time.
+_DICTIONARY_SIZE = 128 * KB
 _COMPRESSIONS = ("none", "snappy", "gzip", "brotli", "lz4", "zstd")
 
 
@@ -91,6 +93,7 @@ class ParquetOutputFormat(TableOutputFormat):
                     with_written_types(stored, self._of_folders(schema)),
                     compression=self._compression,
                     write_page_checksum=True,
+                    dictionary_pagesize_limit=_DICTIONARY_SIZE,
                 )
             except arrow().ArrowException as error:
                 raise TypeError(
