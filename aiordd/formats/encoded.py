@@ -8,6 +8,7 @@ from typing import TypeVar
 from aiordd.core.arguments import byte_size
 from aiordd.formats.framing import Frames, Framing, framed, owned
 from aiordd.formats.input import MAX_RECORD_SIZE, FileInputFormat, FileSplit
+from aiordd.fs.compression import SIGNATURE_SIZE, refuse_packed
 from aiordd.fs.file_errors import FileFormatError, malformed
 from aiordd.fs.filesystems import Blocks, File
 
@@ -41,8 +42,22 @@ class EncodedInputFormat(FileInputFormat[T_co]):
         return not self.recodes and super().is_splittable(file)
 
     def blocks(self, split: FileSplit) -> Blocks:
-        blocks = super().blocks(split)
+        blocks = self._unless_packed(super().blocks(split), split)
         return self._recoded(blocks, split.path) if self.recodes else blocks
+
+    async def _unless_packed(self, blocks: Blocks, split: FileSplit) -> Blocks:
+        async with aclosing(blocks):
+            if (first := await anext(blocks, None)) is None:
+                return
+            head = b"" if split.start else first
+            # Any split may be the first to fail. Zero bytes are what makes the file's start worth a request.
+            if split.start and not self.expects_nul and b"\0" in first:
+                head = await split.file.read(0, min(SIGNATURE_SIZE, split.file.size))
+            refuse_packed(split.path, head)
+            yield first
+            del first, head
+            async for block in blocks:
+                yield block
 
     async def _recoded(self, blocks: Blocks, path: str) -> Blocks:
         decoder = codecs.getincrementaldecoder(self._encoding)(self._errors)
@@ -79,6 +94,7 @@ class EncodedInputFormat(FileInputFormat[T_co]):
 
     def opening(self, path: str, head: bytes) -> tuple[int, bytes]:
         """The start of a file without its byte-order mark, and the offset of what is left."""
+        refuse_packed(path, head)
         if (
             self.codec == ("utf-8", "strict")
             and not self.expects_nul

@@ -6,6 +6,7 @@ incremental objects need no thread and say whether a stream was whole.
 
 import asyncio
 import importlib
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import aclosing
@@ -125,6 +126,37 @@ def codec_named(name: str) -> Codec:
     if by_extension := _BY_EXTENSION.get(wanted.removeprefix(".")):
         return by_extension
     raise ValueError(f"compression must be one of {', '.join(codec.name for codec in CODECS)}, not {name!r}")
+
+
+# How a file begins, by the extension that it should have. Text never begins so.
+_SIGNATURE = re.compile(
+    rb"(?P<gz>\x1f\x8b\x08)|(?P<bz2>BZh[1-9]1AY&SY)|(?P<xz>\xfd7zXZ\0)|(?P<zst>\x28\xb5\x2f\xfd)"
+    rb"|(?P<lz4>\x04\x22\x4d\x18)|(?P<zip>PK\x03\x04)|(?P<parquet>PAR1\x15)|(?P<tar>.{257}ustar(?:\0|  \0))",
+    re.DOTALL,
+)
+SIGNATURE_SIZE = 265
+
+
+def refuse_packed(path: str, head: bytes) -> None:
+    """Raises if a file that is wanted as text is an archive, or is still compressed. `head` is its start."""
+    name, found = path.partition("::")[0].lower(), _SIGNATURE.match(head)
+    if name.endswith(".snappy"):  # Two of the three layouts with this extension have no signature.
+        problem = "this is compressed with Snappy, which is not read as text. Write it with gzip or zstd."
+    elif found is None:
+        return
+    elif (kind := found.lastgroup) == "tar" or name.endswith(".tgz"):
+        problem = "this is a tar archive. Unpack it, and read the files in it."
+    elif kind == "zip":
+        problem = f'this is a zip archive. To read the files in it, give the path "zip://**::{path}".'
+    elif kind == "parquet":
+        problem = "this is a Parquet file. Read it with parquet_file."
+    elif codec_of(path):
+        problem = f"this is compressed twice. Undo the outer compression, and end its name with .{kind}."
+    else:
+        problem = (
+            f"this is {codec_named(str(kind)).name} data. To have it decompressed, end its name with .{kind}."
+        )
+    raise malformed(path, 0, problem)
 
 
 class Decompressor:

@@ -1,8 +1,11 @@
 import bz2
 import gzip
+import io
 import lzma
 import random
 import re
+import tarfile
+import zipfile
 import zlib
 
 import lz4.frame
@@ -158,3 +161,77 @@ async def test_tasks_and_errors_name_the_input_file(ctx, tmp_path):
     with pytest.raises(ValueError, match="invalid literal") as caught:
         await lines.map(int).sum()
     assert f"input file {path}" in caught.value.__notes__[0]
+
+
+TEXT_READERS = ["text_file", "json_lines", "csv_file", "whole_text_files"]
+
+
+def write_archive(path, members):
+    if path.suffix == ".zip":
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, content in members.items():
+                archive.writestr(name, content)
+        return
+    compression = {".gz": "gz", ".tgz": "gz", ".bz2": "bz2"}.get(path.suffix, "")
+    with tarfile.open(path, f"w:{compression}") as archive:
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+
+
+@pytest.mark.parametrize("reader", TEXT_READERS)
+@pytest.mark.parametrize("name", ["all.tar", "all.tar.gz", "all.tgz", "all.tar.bz2"])
+async def test_a_tar_archive_is_refused(ctx, tmp_path, reader, name):
+    write_archive(tmp_path / name, {"a.txt": b"1\n2\n"})
+    with pytest.raises(FileFormatError, match="tar archive"):
+        await getattr(ctx, reader)(tmp_path / name, 4).collect()
+
+
+@pytest.mark.parametrize("reader", TEXT_READERS)
+@pytest.mark.parametrize("name", ["all.zip"])
+async def test_an_archive_is_refused_with_a_path_that_reads_it(ctx, write, tmp_path, reader, name):
+    members = {"a.txt": b"1\n2\n", "inner/b.txt": b"1\n3\n"}
+    write_archive(tmp_path / name, members)
+    read = getattr(ctx, reader)
+    with pytest.raises(FileFormatError, match=r"(tar|zip) archive") as refusal:
+        await read(tmp_path / name, 1).collect()
+    found = read(re.search(r'"(.*::.*)"', str(refusal.value))[1])
+    plain = read([write(f"plain-{index}", content) for index, content in enumerate(members.values())])
+    if reader == "whole_text_files":
+        found, plain = found.values(), plain.values()
+    assert await found.collect() == await plain.collect()
+
+
+@pytest.mark.parametrize("reader", TEXT_READERS)
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "content", "advice"),
+    [
+        ("log", gzip.compress(b"1\n"), r"gzip data.*with \.gz"),
+        ("log.txt", bz2.compress(b"1\n"), r"with \.bz2"),
+        ("log", lzma.compress(b"1\n"), r"with \.xz"),
+        ("log", zstandard.compress(b"1\n"), r"with \.zst"),
+        ("log", lz4.frame.compress(b"1\n"), r"with \.lz4"),
+        ("log.gz", gzip.compress(gzip.compress(b"1\n")), "compressed twice"),
+        ("part-00000.snappy", b"\0\0\0\2\0\0\0\4\2\x041\n", "Snappy"),
+        ("part-00000.snappy.parquet", b"PAR1\x15\x04\x15", "parquet_file"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_compressed_bytes_are_not_taken_for_text(ctx, write, reader, encoding, name, content, advice):
+    with pytest.raises(FileFormatError, match=advice):
+        await getattr(ctx, reader)(write(name, content), encoding=encoding).collect()
+
+
+@pytest.mark.parametrize("reader", TEXT_READERS[:3])
+async def test_a_later_split_of_unnamed_gzip_names_the_cause_too(ctx, write, reader):
+    path = write("log", gzip.compress(random.Random(1).randbytes(40_000)))
+    later = getattr(ctx, reader)(path, 4).map_partitions_with_index(lambda i, rows: rows if i == 2 else [])
+    with pytest.raises(FileFormatError, match="gzip data"):
+        await later.collect()
+
+
+async def test_text_that_resembles_a_signature_is_read(ctx, write):
+    for text in ["PK,name", "BZh9", "PAR1", "x" * 257 + "ustar d"]:
+        assert await ctx.text_file(write("near", text)).collect() == [text]
