@@ -52,3 +52,15 @@ def test_sessionise_cuts_at_half_an_hour_of_silence(run):
         ["bob", "2027-01-04T09:10:00+00:00", "0:00:00", "1"],
         ["cy", "2027-01-04T09:11:00+00:00", "0:00:00", "2"],
     ]
+
+
+def test_the_data_lake_gains_a_day():
+    command = [sys.executable, "-W", "error", EXAMPLES / "data_lake.py"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    count, countries, _, *days = [line.split() for line in done.stdout.splitlines()]
+    assert (count[0], countries[1:]) == ("600", ["DK", "NO", "SE"])
+    assert days == [
+        *([f"2027-01-0{day}", "0.0", "9900.0", "4950.0"] for day in (1, 2, 3)),
+        ["2027-01-04", "100.0", "12.5", "3.0"],
+    ]
