@@ -61,10 +61,6 @@ USES = {
         await ctx.range(3).count()
         assert names == ["aiordd count"]
     """,
-    "parquet": """
-        await ctx.parallelize([{"n": 1}]).save_as_parquet_file("table")
-        assert await ctx.parquet_file("table").collect() == [{"n": 1}]
-    """,
     "progress": """
         import contextlib, io, time
 
@@ -175,6 +171,15 @@ def check_word_count(python, folder):
 def test_the_wheel_counts_words_with_no_extras(bare, tmp_path):
     check_word_count(bare, tmp_path)
     assert list(bare.parent.parent.glob("lib/*/site-packages/aiordd/py.typed"))
+
+
+def test_the_wheel_saves_a_table_with_no_extras(bare, use):
+    body = """
+        assert "pyarrow" not in sys.modules
+        await ctx.parallelize([{"k": 1, "n": 2}]).save_as_parquet_file("table", partition_by=["k"])
+        assert (await ctx.parquet_file("table").to_arrow()).to_pylist() == [{"k": 1, "n": 2}]
+    """
+    use(bare, body)
 
 
 def test_a_git_url_counts_words_with_no_extras(install, source, tmp_path):
