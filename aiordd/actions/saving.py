@@ -68,7 +68,7 @@ async def save(
     await driver.partitions(node)
     location = await address.locate()
     await finish(recover(location, only_if_dead=True))
-    committer = Committer(location, job, mode, keys)
+    committer = Committer(location, job, mode, keys, output_format.extension)
     writer = PartWriter(committer.staging, output_format, codec and codec.name, f"-{job}" if append else "")
     async with committer.staged():
         saving = SaveNode(node, writer, keys)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Sequence
 from contextlib import aclosing
 from typing import Any, NamedTuple, TypeAlias
 
@@ -78,6 +78,7 @@ class Entry(NamedTuple):
     name: str
     is_folder: bool
     details: Any = None
+    is_link: bool = False
 
     @property
     def base(self) -> str:
@@ -141,6 +142,22 @@ class FileSystem(ABC):
 
     async def hosted_ranges(self, file: File) -> Sequence[HostedRange]:
         return ()
+
+    async def entries(self, names: Sequence[str]) -> list[Entry | None]:
+        return await for_each(self.entry, names)
+
+    async def children_of(self, folders: Sequence[str]) -> list[list[Entry]]:
+        return await for_each(self.children, folders)
+
+    async def move_all(self, moves: Sequence[tuple[str, str]]) -> None:
+        """Makes the folders that the targets need."""
+        await for_each(self.make_folder, list({target.rpartition("/")[0] for _, target in moves}))
+        await for_each(lambda move: self.move(*move), moves)
+
+    async def prune(self, folders: Iterable[str]) -> None:
+        """Removes those of `folders` that are empty, or hold only others that go."""
+        for folder in sorted(folders, key=len, reverse=True):
+            await self.remove_if_empty(folder)
 
     async def read_whole(self, files: Sequence[File]) -> list[bytes]:
         return await for_each(File.read, files)

@@ -1,17 +1,20 @@
 """Which files a path, folder or pattern stands for."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from fnmatch import translate
 
 from aiordd.core.pacing import Pacer
-from aiordd.fs.file_errors import UnfinishedOutputError, changed
+from aiordd.fs.file_errors import FileFormatError, UnfinishedOutputError, changed
 from aiordd.fs.filesystems import Entry, File, Location, join
-from aiordd.fs.requests import for_each
 
 SUCCESS, TEMPORARY, COMMITTING = "_SUCCESS", "_temporary", "_COMMITTING"
+DELTA_LOG = "_delta_log"
+HIDDEN = ("_", ".")
+# The folder of one of our saves in `_temporary`. Hadoop's jobs have other names.
+SAVE_JOB = re.compile(r"[0-9a-f]{16}")
 
-_HIDDEN = ("_", ".")
 _WILDCARD = re.compile(r"[*?\[]")
 _CHOICE = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
@@ -21,6 +24,30 @@ async def list_files(
 ) -> list[File] | None:
     """The files in order of name, or None if nothing matches. A name that exists is never a pattern."""
     return await _Listing(location, recursive, key_value_folders).files()
+
+
+def is_key_value(name: str) -> bool:
+    base = name.rpartition("/")[2]
+    return base.find("=") > 0 and not base.startswith(HIDDEN)
+
+
+def tables_above(name: str) -> Iterator[str]:
+    """The folders of which `name` may be a partition."""
+    name = name.rstrip("/")
+    while "://" not in name and is_key_value(name) and (name := name.rpartition("/")[0]):
+        yield name
+
+
+async def refuse_unfinished(folder: Location, hidden: Collection[str], *, has_data: bool) -> None:
+    """Until it commits, a save of ours leaves the data beside it whole. Hadoop's does not."""
+    if SUCCESS in hidden:
+        return
+    if COMMITTING in hidden:
+        raise _unfinished(folder.path, True)
+    if TEMPORARY in hidden:
+        jobs = await folder.system.children(join(folder.name, TEMPORARY))
+        if not (has_data and all(SAVE_JOB.fullmatch(job.base) for job in jobs)):
+            raise _unfinished(folder.path, False)
 
 
 def _choices(pattern: str) -> Iterator[str]:
@@ -40,41 +67,71 @@ class _Listing:
         self._recursive = recursive
         self._pacer = Pacer()
         self._stamps: dict[str, object] = {}
+        # The same for folders of `key=value` folders, whose commits change what is below them.
+        self._tables: dict[str, object] = {}
 
     async def files(self) -> list[File] | None:
+        await self._watch(tables_above(self._name))
         exact = await self._system.entry(self._name)
         matches = [exact] if exact else await self._expand_pattern()
         if not matches:
+            await self._check_unchanged()
             return None
         found: dict[str, Entry] = {}
         folders = await self._gather(matches, found)
         while folders:
             inside = await self._inside(folders)
             folders = await self._gather(inside, found)
-            strays = [
-                name
-                for name in folders
-                if not (self._key_value_folders and name.rpartition("/")[2].find("=") > 0)
-            ]
+            strays = [name for name in folders if not (self._key_value_folders and is_key_value(name))]
             if strays and not self._recursive and "**" not in self._name:
                 raise IsADirectoryError(
                     f"{self._system.path_of(strays[0])} is a folder inside the folder being read. "
                     "Pass recursive=True to read it too, or a pattern that leaves it out."
                 )
         files = await self._system.describe([found[name] for name in sorted(found)])
-        # A commit between listing the names and the versions would give some of each output.
-        committed = [folder for folder, stamp in self._stamps.items() if stamp is not None]
-        for folder, stamp in zip(committed, await for_each(self._stamp, committed), strict=True):
-            if stamp != self._stamps[folder]:
-                raise changed(self._system.path_of(folder))
+        await self._check_unchanged()
         return files
 
-    async def _stamp(self, folder: str) -> object:
-        """Differs after each commit to `folder`."""
-        entry = await self._system.entry(join(folder, SUCCESS))
-        if entry is None or entry.is_folder:
-            return None
-        return (await self._system.describe([entry]))[0].version
+    async def _check_unchanged(self) -> None:
+        """A commit between listing the names and the versions would give some of each output."""
+        committed = [folder for folder, stamp in self._stamps.items() if stamp is not None]
+        for before, now in (
+            (self._tables, await self._table_stamps(list(self._tables))),
+            (self._stamps, await self._stamps_of(committed)),
+        ):
+            for folder, stamp in now.items():
+                if stamp != before[folder]:
+                    raise changed(self._system.path_of(folder))
+
+    async def _stamps_of(self, folders: Sequence[str]) -> dict[str, object]:
+        """Each differs after a commit to its folder."""
+        entries = await self._system.entries([join(folder, SUCCESS) for folder in folders])
+        marks = {folder: e for folder, e in zip(folders, entries, strict=True) if e and not e.is_folder}
+        stamps: dict[str, object] = dict.fromkeys(folders)
+        for folder, file in zip(marks, await self._system.describe(list(marks.values())), strict=True):
+            # All empty S3 objects have one ETag.
+            stamps[folder] = file.version, (marks[folder].details or {}).get("LastModified")
+        return stamps
+
+    async def _watch(self, tables: Iterable[str]) -> None:
+        if new := [table for table in dict.fromkeys(tables) if table not in self._tables]:
+            # Access may have been granted to one partition alone.
+            with suppress(PermissionError):
+                for table, log in zip(
+                    new, await self._system.entries([join(table, DELTA_LOG) for table in new]), strict=True
+                ):
+                    if log:
+                        raise _delta_table(self._system.path_of(table))
+                self._tables |= await self._table_stamps(new)
+
+    async def _table_stamps(self, tables: Sequence[str]) -> dict[str, object]:
+        stamps = await self._stamps_of(tables)
+        bare = [table for table in tables if stamps[table] is None]
+        markers = await self._system.entries([join(table, COMMITTING) for table in bare])
+        for table, marker in zip(bare, markers, strict=True):
+            if marker:
+                raise _unfinished(self._system.path_of(table), True)
+        return stamps
 
     async def _gather(self, entries: Sequence[Entry], files: dict[str, Entry]) -> list[str]:
         """Adds the files among `entries` to `files`, and returns the folders."""
@@ -92,6 +149,7 @@ class _Listing:
         while fixed < len(parts) - 1 and await self._system.entry("/".join(parts[: fixed + 1])):
             fixed += 1
         root = "/".join(parts[:fixed]) or ("/" if fixed else "")
+        await self._watch(tables_above(root))
         matches = []
         for pattern in _choices("/".join(parts[fixed:])):
             matches += await self._match(root, [part for part in pattern.split("/") if part])
@@ -109,28 +167,46 @@ class _Listing:
             elif _WILDCARD.search(part) and "://" not in root:
                 matches = await self._inside(folders, part, whole=depth == len(parts))
             else:
-                entries = await for_each(self._system.entry, [join(folder, part) for folder in folders])
+                if is_key_value(part) and "://" not in root:
+                    await self._watch(folder for folder in folders if not is_key_value(folder))
+                entries = await self._system.entries([join(folder, part) for folder in folders])
                 matches = [entry for entry in entries if entry]
         return matches
 
     async def _inside(self, folders: Sequence[str], pattern: str = "*", whole: bool = True) -> list[Entry]:
         """The children that match. With `whole`, they are about to be read, so must be finished output."""
         if whole and not self._system.lists_versions:
-            self._stamps.update(zip(folders, await for_each(self._stamp, folders), strict=True))
-        matches, fits = [], re.compile(translate(pattern)).match
-        for folder, children in zip(folders, await for_each(self._system.children, folders), strict=True):
-            hidden = set()
+            self._stamps |= await self._stamps_of(folders)
+        matches, tables, fits = [], [], re.compile(translate(pattern)).match
+        for folder, children in zip(folders, await self._system.children_of(folders), strict=True):
+            hidden, has_partitions = set(), False
             async for some in self._pacer.portions(children):
                 for child in some:
-                    if (name := child.base).startswith(_HIDDEN):
+                    has_partitions = has_partitions or (child.is_folder and is_key_value(child.name))
+                    if (name := child.base).startswith(HIDDEN):
                         hidden.add(name)
-                        if not pattern.startswith(_HIDDEN):
+                        if not pattern.startswith(HIDDEN):
                             continue
                     if pattern in ("*", name) or fits(name):
                         matches.append(child)
-            if whole and SUCCESS not in hidden and hidden & {TEMPORARY, COMMITTING}:
-                raise _unfinished(self._system.path_of(folder), COMMITTING in hidden)
+            if pattern.startswith(HIDDEN):
+                has_partitions = False
+            elif DELTA_LOG in hidden:
+                raise _delta_table(self._system.path_of(folder))
+            if whole or has_partitions or COMMITTING in hidden:
+                location = Location(self._system, folder)
+                await refuse_unfinished(location, hidden, has_data=len(children) > len(hidden))
+            if has_partitions and (SUCCESS in hidden or not is_key_value(folder)):
+                tables.append(folder)
+        await self._watch(tables)
         return matches
+
+
+def _delta_table(path: str) -> FileFormatError:
+    return FileFormatError(
+        f"{path} holds {DELTA_LOG}, so it is a Delta Lake table, whose folder keeps the files of rows that "
+        "were deleted or replaced. Read it with a Delta Lake library, or give a list of its current files."
+    )
 
 
 def _unfinished(path: str, committing: bool) -> UnfinishedOutputError:

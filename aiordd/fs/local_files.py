@@ -4,13 +4,17 @@ import asyncio
 import os
 import stat
 import zlib
-from collections.abc import AsyncIterable, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, suppress
 from operator import attrgetter
+from typing import TypeVar
 
 from aiordd.core.lifetimes import finish
 from aiordd.fs.file_errors import changed
 from aiordd.fs.filesystems import KB, MB, Entry, File, FileSystem
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 # A file up to this size is known by a checksum of all of it, which costs less than its status.
 _TINY = 8 * KB
@@ -30,20 +34,19 @@ class LocalFileSystem(FileSystem):
         return name
 
     async def entry(self, name: str) -> Entry | None:
-        try:
-            return Entry(name, stat.S_ISDIR((await asyncio.to_thread(os.stat, name)).st_mode))
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+        return await asyncio.to_thread(_entry, name)
+
+    async def entries(self, names: Sequence[str]) -> list[Entry | None]:
+        return await _in_batches(_entry, names)
 
     async def children(self, folder: str) -> list[Entry]:
         return await asyncio.to_thread(_children, folder)
 
+    async def children_of(self, folders: Sequence[str]) -> list[list[Entry]]:
+        return await _in_batches(_children, folders)
+
     async def describe(self, entries: Sequence[Entry]) -> list[File]:
-        files: list[File] = []
-        for start in range(0, len(entries), _FILES_PER_CALL):
-            some = entries[start : start + _FILES_PER_CALL]
-            files += await asyncio.to_thread(list, map(self._describe, some))
-        return files
+        return await _in_batches(self._describe, entries)
 
     def _describe(self, entry: Entry) -> File:
         descriptor = os.open(entry.name, _READING)
@@ -85,19 +88,48 @@ class LocalFileSystem(FileSystem):
     async def move(self, source: str, target: str) -> None:
         await asyncio.to_thread(os.replace, source, target)
 
+    async def move_all(self, moves: Sequence[tuple[str, str]]) -> None:
+        made = set()
+
+        def move(names: tuple[str, str]) -> None:
+            if (folder := os.path.dirname(names[1])) not in made:
+                os.makedirs(folder, exist_ok=True)
+                made.add(folder)
+            os.replace(*names)
+
+        await _in_batches(move, moves)
+
     async def remove(self, name: str) -> None:
         await asyncio.to_thread(_remove, name)
 
     async def remove_if_empty(self, folder: str) -> None:
-        with suppress(OSError):
-            await asyncio.to_thread(os.rmdir, folder)
+        await self.prune([folder])
+
+    async def prune(self, folders: Iterable[str]) -> None:
+        await _in_batches(_remove_if_empty, sorted(folders, key=len, reverse=True))
+
+
+async def _in_batches(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
+    """Handing a call to a thread costs more than the call."""
+    results: list[U] = []
+    for start in range(0, len(items), _FILES_PER_CALL):
+        results += await asyncio.to_thread(list, map(function, items[start : start + _FILES_PER_CALL]))
+    return results
+
+
+def _entry(name: str) -> Entry | None:
+    try:
+        return Entry(name, stat.S_ISDIR(os.stat(name).st_mode))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
 
 
 def _children(folder: str) -> list[Entry]:
     try:
         with os.scandir(folder) as found:
             items = [item for item in found if not (item.is_symlink() and _leads_back(item, folder))]
-        return [Entry(item.path, item.is_dir()) for item in sorted(items, key=attrgetter("name"))]
+        items.sort(key=attrgetter("name"))
+        return [Entry(item.path, item.is_dir(), None, item.is_symlink()) for item in items]
     except (FileNotFoundError, NotADirectoryError):
         return []
 
@@ -176,6 +208,11 @@ def _not_here(name: str) -> FileNotFoundError:
 def _create(name: str, content: bytes) -> None:
     with open(name, "xb") as handle:
         handle.write(content)
+
+
+def _remove_if_empty(folder: str) -> None:
+    with suppress(OSError):
+        os.rmdir(folder)
 
 
 def _remove(name: str) -> None:

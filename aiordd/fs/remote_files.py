@@ -134,7 +134,7 @@ class RemoteFileSystem(FileSystem):
 
     async def describe(self, entries: Sequence[Entry]) -> list[File]:
         files, pacer = [], Pacer()
-        for name, _, details in entries:
+        for name, _, details, _ in entries:
             version = next(
                 ((key, _comparable(details[key])) for key in _VERSION_KEYS if details.get(key)), None
             )

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from aiordd.formats import FileChangedError, UnfinishedOutputError
+from aiordd.formats import FileChangedError, FileFormatError, UnfinishedOutputError
 
 
 @pytest.fixture
@@ -134,3 +134,17 @@ async def test_unfinished_output_is_not_read_as_whole(inline_ctx, write, tmp_pat
     write("out/_temporary/0/part-00001", "b")
     with pytest.raises(UnfinishedOutputError, match="not whole"):
         await inline_ctx.text_file(tmp_path / pattern).collect()
+
+
+@pytest.mark.parametrize("pattern", ["t", "t/k=1", "t/k=1/*.jsonl", "t/k=*", "t/*/*", "t/**", "*/k=1", "*"])
+async def test_a_delta_table_is_refused(inline_ctx, write, tmp_path, pattern):
+    write("t/k=1/part-0.jsonl", "{}")
+    write("t/_delta_log/0.json", "1")
+    with pytest.raises(FileFormatError, match="_delta_log, so it is a Delta Lake table"):
+        await inline_ctx.json_lines(tmp_path / pattern).collect()
+
+
+async def test_a_delta_tables_log_and_named_files_can_be_read(inline_ctx, write, tmp_path):
+    part = write("t/k=1/part-0.jsonl", "{}")
+    write("t/_delta_log/0.json", "1")
+    assert await inline_ctx.json_lines([part, tmp_path / "t/_delta_log/*.json"]).collect() == [{}, 1]

@@ -2,7 +2,7 @@
 
 Attempts write to `_temporary/<job>/new/`, each under its own name. The commit then
 1. creates `_COMMITTING`, which shuts out other commits and lists the attempts that won;
-2. moves any old output to `_temporary/<job>/old/`, `_SUCCESS` first;
+2. moves `_SUCCESS`, and then the old files that it replaces, to `_temporary/<job>/old/`;
 3. moves the new files into place, `_SUCCESS` last;
 4. removes `_temporary`, and then `_COMMITTING`.
 Nothing is deleted before step 4. So an error is undone by moving files back, and after a crash
@@ -11,26 +11,21 @@ takes the others' files, and they fail.
 """
 
 import os
-import re
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 from aiordd.core.errors import log
 from aiordd.core.lifetimes import finish
-from aiordd.fs.file_errors import UnfinishedOutputError
+from aiordd.formats.commit.earlier_output import KEEPING, EarlierOutput, folders_of
+from aiordd.formats.commit.earlier_output import MANIFEST as MANIFEST
+from aiordd.formats.commit.earlier_output import Mode as Mode
+from aiordd.fs.file_errors import FileChangedError, UnfinishedOutputError
 from aiordd.fs.filesystems import Location, join
-from aiordd.fs.listing import COMMITTING, SUCCESS, TEMPORARY
+from aiordd.fs.listing import COMMITTING, DELTA_LOG, SAVE_JOB, SUCCESS, TEMPORARY, tables_above
 from aiordd.fs.requests import for_each
 
-MANIFEST = "_checkpoint.json"
-
-# What a job of ours or of Hadoop's leaves, with Hadoop's checksum files.
-_OUTPUT = re.compile(rf"\.?(?:part-(?:[mr]-)?\d{{5,}}(?:[-.].*)?|{SUCCESS}(?:\.crc)?|{re.escape(MANIFEST)})")
-_NOT_CONTENT = frozenset({TEMPORARY, COMMITTING, ".DS_Store"})
-
-# What becomes of earlier output: it is refused, replaced, kept, or replaced only in the folders written.
-Mode: TypeAlias = Literal["create", "overwrite", "append", "partitions"]
+_LONGEST_NAME = 255
 
 _Moves = Sequence[tuple[str, str]]
 
@@ -50,12 +45,13 @@ class Committer:
         job: str,
         mode: Mode = "create",
         keys: Sequence[str] = (),
+        extension: str = "",
         remedy: str = "pass overwrite=True to replace it",
     ) -> None:
         self._system, self._folder = location
         self._path = location.path
         self._job = job
-        self._overwrite = mode == "overwrite"
+        self._mode, self._keys, self._extension = mode, keys, extension
         self._remedy = remedy
         self._marker = join(self._folder, COMMITTING)
         self._temporary = join(self._folder, TEMPORARY)
@@ -74,7 +70,9 @@ class Committer:
             begun = True
             yield
         except BaseException as error:
-            if await finish(self._give_up(keep)) and begun and isinstance(error, FileNotFoundError):
+            # How a job finds that its staged files, or the output beside them, have gone.
+            lost_files = isinstance(error, FileNotFoundError | FileChangedError | KeyError)
+            if await finish(self._give_up(keep)) and begun and lost_files:
                 raise _overtaken(self._path) from error
             raise
 
@@ -83,75 +81,93 @@ class Committer:
         entry = await self._system.entry(self._folder)
         if entry is not None and not entry.is_folder:
             raise FileExistsError(f"{self._path} is a file; output goes to a folder, so choose another path")
-        await self._replaceable_output()
+        for table in tables_above(self._folder) if self._mode != "create" else ():
+            with suppress(PermissionError):
+                if await self._system.entry(join(table, DELTA_LOG)):
+                    raise FileExistsError(
+                        f"{self._path} is part of a Delta Lake table, whose {DELTA_LOG} aiordd cannot update"
+                    )
+        if entry is not None:
+            await self._earlier_output(set())
         self._made_folder, self._may_abort = entry is None, True
         await self._system.make_folder(self.staging.name)
         with suppress(FileExistsError):  # A resumed job has one.
             await self._system.create(join(self.staging.name, SUCCESS), b"")
 
-    async def _replaceable_output(self) -> list[str]:
-        entries = [e for e in await self._system.children(self._folder) if e.base not in _NOT_CONTENT]
-        if entries and not self._overwrite:
-            raise FileExistsError(f"{self._path} exists and is not empty; {self._remedy}")
-        for entry in entries:
-            if entry.is_folder or not _OUTPUT.fullmatch(entry.base):
-                raise FileExistsError(
-                    f"{self._path} holds {entry.base}, which is not a job's output, so overwrite=True "
-                    "will not replace it. Choose another path, or empty the folder yourself."
-                )
-        return [entry.base for entry in entries]
+    async def _earlier_output(self, written: set[str]) -> EarlierOutput:
+        location = Location(self._system, self._folder)
+        earlier = EarlierOutput(location, self._mode, self._keys, self._extension, self._remedy)
+        await earlier.survey(written)
+        spellings = {name.lower(): name for name in earlier.folders if self._mode in KEEPING}
+        twins = [name for name in written if spellings.setdefault(name.lower(), name) != name]
+        if twins and await self._system.entry(join(self.staging.name, SUCCESS.lower())):
+            raise FileExistsError(
+                f"{twins[0]} and {spellings[twins[0].lower()]} would be one folder in {self._path}, whose "
+                "disk ignores letter case. Nothing was saved; spell such values one way, or use another disk."
+            )
+        return earlier
 
     async def commit(self, files: Mapping[str, str]) -> None:
         """Publishes staged files, given as {final name: staged name}. Do not cancel it."""
         import json
 
         plan = {"job": self._job, **this_process(), "files": dict(files)}
+        if self._mode in KEEPING:
+            # Under another key, since a version that knows only "files" would replace what must stay.
+            plan |= {"mode": self._mode, "keys": list(self._keys), "extension": self._extension}
+            plan["added"] = plan.pop("files")
         try:
             await self._system.create(self._marker, json.dumps(plan).encode())
         except FileExistsError:
             raise busy(self._path) from None
         self._may_abort = False
-        started: list[_Moves] = []
+        set_aside: list[_Moves] = []
+        published: list[_Moves] = []
+        written = folders_of(files)
         try:
-            old = await self._replaceable_output()
+            earlier = await self._earlier_output(written)
             # Before any old output is touched, which a crash would leave with nothing to replace it.
-            staged = {entry.base for entry in await self._system.children(self.staging.name)}
-            if not staged.issuperset([SUCCESS, *files.values()]):
+            if not (await self._staged_names()).issuperset([SUCCESS, *files.values()]):
                 raise _overtaken(self._path)
-            for moves in await self._setting_aside(old) + self._publishing(files):
-                started.append(moves)
-                await self._move(moves)
+            await self._set_aside(earlier, set_aside)
+            await self._publish(files, published)
         except Exception:
-            await self._undo(started)
+            await self._undo(set_aside, published, written)
             raise
         await self._clean_up()
 
-    async def _setting_aside(self, names: Sequence[str]) -> list[_Moves]:
-        if names:
-            await self._system.make_folder(self._old)
-        groups = [name for name in names if name == SUCCESS], [name for name in names if name != SUCCESS]
-        return [[(join(self._folder, name), join(self._old, name)) for name in group] for group in groups]
+    async def _staged_names(self) -> set[str]:
+        return {entry.base for entry in await self._system.children(self.staging.name)}
 
-    def _publishing(self, files: Mapping[str, str]) -> list[_Moves]:
-        return [
-            [(join(self.staging.name, staged), join(self._folder, name)) for name, staged in group.items()]
-            for group in (files, {SUCCESS: SUCCESS})
-        ]
+    async def _set_aside(self, earlier: EarlierOutput, started: list[_Moves]) -> None:
+        def place_of(name: str) -> str:
+            # One folder is quicker to make and to remove than thousands.
+            flat = name.replace("%", "%25").replace("/", "%2F")
+            return join(self._old, flat if len(os.fsencode(flat)) <= _LONGEST_NAME else name)
 
-    async def _move(self, moves: _Moves) -> None:
-        await for_each(lambda move: self._system.move(*move), moves)
+        for names in (
+            {SUCCESS}.intersection(earlier.replaced),
+            [n for n in earlier.replaced if n != SUCCESS],
+        ):
+            started.append([(join(self._folder, name), place_of(name)) for name in names])
+            await self._system.move_all(started[-1])
+        if self._mode == "overwrite":
+            # Now, or on a disk that ignores case, a new folder would keep an old one's spelling.
+            await self._prune(earlier.folders)
 
-    async def _undo(self, started: Sequence[_Moves]) -> None:
-        async def undo(move: tuple[str, str]) -> None:
-            source, target = move
-            if await self._system.entry(source) is not None:
-                await self._system.remove(target)  # An object store may have copied, but not deleted.
-            elif await self._system.entry(target) is not None:
-                await self._system.move(target, source)
+    async def _publish(self, files: Mapping[str, str], started: list[_Moves]) -> None:
+        for group in (files, {SUCCESS: SUCCESS}):
+            started.append([(join(self.staging.name, s), join(self._folder, n)) for n, s in group.items()])
+            await self._system.move_all(started[-1])
 
+    async def _prune(self, folders: Iterable[str]) -> None:
+        await self._system.prune(join(self._folder, folder) for folder in folders)
+
+    async def _undo(self, set_aside: list[_Moves], published: list[_Moves], written: set[str]) -> None:
         try:
-            for moves in reversed(started):
-                await for_each(undo, moves)
+            await self._move_back(published)
+            await self._prune(written if published else ())
+            await self._move_back(set_aside)
             await self._system.remove(self._marker)
             self._may_abort = True
         except OSError as error:
@@ -159,25 +175,45 @@ class Committer:
                 "the commit to %s failed and was not undone (%s); see ctx.recover_output", self._path, error
             )
 
+    async def _move_back(self, started: Sequence[_Moves]) -> None:
+        for moves in reversed(started):
+            targets = await self._system.entries([target for _, target in moves])
+            arrived = [move for move, entry in zip(moves, targets, strict=True) if entry]
+            sources = await self._system.entries([source for source, _ in arrived])
+            states = list(zip(arrived, sources, strict=True))
+            # An object store may have copied, but not deleted.
+            await for_each(self._system.remove, [target for (_, target), remains in states if remains])
+            await self._system.move_all(
+                [(target, source) for (source, target), remains in states if not remains]
+            )
+
     async def resume_commit(self, files: Mapping[str, str]) -> None:
-        staged = {entry.base for entry in await self._system.children(self.staging.name)}
-        present = {entry.base for entry in await self._system.children(self._folder)}
+        staged = await self._staged_names()
         waiting = {name: source for name, source in files.items() if source in staged}
-        if SUCCESS not in staged | present or not (files.keys() - waiting.keys()) <= present:
+        moved = [name for name, source in {**files, SUCCESS: SUCCESS}.items() if source not in staged]
+        if not all(await self._system.entries([join(self._folder, name) for name in moved])):
             raise UnfinishedOutputError(
                 f"the commit to {self._path} cannot be finished, since files of it have been removed. Any "
-                f"earlier output is there or under {TEMPORARY}; remove the folder to save to it again."
+                f"earlier output is there or under {TEMPORARY}; copy what you need, and remove the folder "
+                "to save to it again."
             )
         if SUCCESS in staged:
             # Once any new file is in place, the old ones have all been set aside.
-            old = await self._replaceable_output() if len(waiting) == len(files) else []
-            for moves in await self._setting_aside(old) + self._publishing(waiting):
-                await self._move(moves)
+            if len(waiting) == len(files):
+                await self._set_aside(await self._earlier_output(folders_of(files)), [])
+            await self._publish(waiting, [])
         await self._clean_up()
 
     async def _clean_up(self) -> None:
         try:
-            await self._system.remove(self._temporary)  # With whatever dead jobs left there.
+            if self._mode in KEEPING:  # Spark may be adding to the folder too.
+                jobs = await self._system.children(self._temporary)
+                await for_each(
+                    self._system.remove, [job.name for job in jobs if SAVE_JOB.fullmatch(job.base)]
+                )
+                await self._system.remove_if_empty(self._temporary)
+            else:
+                await self._system.remove(self._temporary)  # With whatever dead jobs left there.
         except OSError as error:
             log.warning("the output in %s is whole, but %s remains: %s", self._path, TEMPORARY, error)
         await self._system.remove(self._marker)

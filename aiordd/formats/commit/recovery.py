@@ -8,11 +8,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from aiordd.formats.commit.committer import Committer, busy, this_process
+from aiordd.formats.commit.earlier_output import KEEPING
 from aiordd.fs.file_errors import FileChangedError, UnfinishedOutputError
 from aiordd.fs.filesystems import FileSystem, Location, join
 from aiordd.fs.listing import COMMITTING, TEMPORARY
 
 _WRITING_LOOKS, _LOOK_SECONDS = 100, 0.02
+_NAME = re.compile(r"\w[^/]*")
+_PART = re.compile(rf"(?:[^/=]+=[^/]*/)*{_NAME.pattern}")
 
 
 async def recover(location: Location, *, only_if_dead: bool = False) -> bool:
@@ -27,8 +30,10 @@ async def recover(location: Location, *, only_if_dead: bool = False) -> bool:
     if not plan:  # It died while writing the list, before moving anything.
         await system.remove(marker)
         return True
-    files = plan["files"]
-    if not all(re.fullmatch(r"\w[^/]*", name) for name in (plan["job"], *files, *files.values())):
+    if "mode" in plan and plan["mode"] not in KEEPING:
+        raise UnfinishedOutputError(f"{system.path_of(marker)} was left by a later version of aiordd")
+    files = plan["added" if "mode" in plan else "files"]
+    if not (all(map(_PART.fullmatch, files)) and all(map(_NAME.fullmatch, [plan["job"], *files.values()]))):
         raise UnfinishedOutputError(f"{system.path_of(marker)} names files outside its folder")
     # Of two recoveries at once, one would take the other's new files for old output. So each takes
     # the next number, which only one can create.
@@ -46,7 +51,8 @@ async def recover(location: Location, *, only_if_dead: bool = False) -> bool:
         raise busy(location.path) from None
     try:
         if await _read_note(system, marker) == plan:
-            await Committer(location, plan["job"], "overwrite").resume_commit(files)
+            layout = plan.get("mode", "overwrite"), plan.get("keys", ()), plan.get("extension", "")
+            await Committer(location, plan["job"], *layout).resume_commit(files)
     finally:
         await system.remove(claim)
         await system.remove_if_empty(folder)
