@@ -11,7 +11,8 @@ from aiordd.core.skipping import ErrorPolicy, OnError
 from aiordd.formats.binary import BinaryFilesInputFormat, FixedLengthInputFormat, WholeTextInputFormat
 from aiordd.formats.checkpoints import classes_of_main
 from aiordd.formats.commit.recovery import recover
-from aiordd.formats.csv.reader import CsvInputFormat
+from aiordd.formats.csv.dialect import Dialect
+from aiordd.formats.csv.reader import Converters, CsvInputFormat
 from aiordd.formats.hadoop.sequence_reader import SequenceInputFormat
 from aiordd.formats.input import MAX_RECORD_SIZE, InputFormat
 from aiordd.formats.json_lines import JsonLinesInputFormat
@@ -194,6 +195,9 @@ class FileSources:
         *,
         header: bool = True,
         delimiter: str | None = None,
+        quote: str | None = '"',
+        escape: str | None = None,
+        converters: Converters | None = None,
         skip_rows: int = 0,
         splittable: bool = True,
         on_error: OnError = "raise",
@@ -207,16 +211,18 @@ class FileSources:
         """Rows as dicts of strings by each file's header, or as lists with `header=False`.
 
         The delimiter is a comma, semicolon or tab, as the first row shows. `skip_rows` skips lines
-        above the header. Rows with no content are left out.
+        above the header. Blank rows are left out. `converters` has a function for each column that is not
+        to stay text.
 
         >>> await ctx.parallelize(["id;city", "1;Oslo"], 1).save_as_text_file("cities")
-        >>> await ctx.csv_file("cities").collect()
-        [{'id': '1', 'city': 'Oslo'}]
+        >>> await ctx.csv_file("cities", converters={"id": int}).collect()
+        [{'id': 1, 'city': 'Oslo'}]
         """
         rows = CsvInputFormat(
             ErrorPolicy(on_error, max_errors),
+            Dialect(delimiter, quote, escape),
             header=header,
-            delimiter=delimiter,
+            converters=converters,
             skip_rows=skip_rows,
             splittable=splittable,
             encoding=encoding,
@@ -224,7 +230,8 @@ class FileSources:
             max_record_size=max_record_size,
         )
         rdd = self.hadoop_file(path, rows, min_partitions, with_path=with_path, **options)
-        return _reading(rdd, encoding, errors, on_error == "raise", header, delimiter, skip_rows, splittable)
+        layout = header, delimiter, skip_rows, splittable, quote, escape
+        return _reading(rdd, encoding, errors, on_error == "raise", *layout, dict(converters or {}))
 
     def whole_text_files(
         self,

@@ -97,26 +97,37 @@ class JsonLinesInputFormat(EncodedInputFormat[Any]):
 class JsonLinesOutputFormat(OutputFormat[Any]):
     extension = ".jsonl"
 
+    def __init__(self, default: Callable[[Any], Any] | None = None) -> None:
+        if default is not None and not callable(default):
+            raise TypeError(f"default must be a function, such as str, not {default!r}")
+        self._default = default or _refuse
+
     def encode(self, records: Sequence[Any]) -> bytes:
         import msgspec
 
         try:
             encoded = msgspec.json.Encoder().encode_lines(records)
         except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError):
-            return _encode_exactly(records)
+            return _encode_exactly(records, self._default)
         for level in levels(records):
             plain = level.kinds <= _JSON_KINDS and level.key_kinds <= {str}
             if not (plain and isfinite(sum(level.of_kind(float)))):
-                return _encode_exactly(records)
+                return _encode_exactly(records, self._default)
         return encoded
 
 
-def _encode_exactly(records: Sequence[Any]) -> bytes:
+def _encode_exactly(records: Sequence[Any], default: Callable[[Any], Any]) -> bytes:
     import json
 
-    encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_refuse).encode
+    written = list(records)
+
+    def replace(value: object) -> object:
+        written.append(replacement := default(value))
+        return replacement
+
+    encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=replace).encode
     text = "\n".join(map(encode, records)) + "\n"
-    for level in levels(records):
+    for level in levels(written):
         for kind in level.key_kinds:
             if not issubclass(kind, str):
                 raise TypeError(
@@ -129,5 +140,6 @@ def _encode_exactly(records: Sequence[Any]) -> bytes:
 
 def _refuse(value: object) -> None:
     raise TypeError(
-        f"JSON cannot hold a {type(value).__name__}. Convert it in a map first, or use save_as_pickle_file."
+        f"JSON cannot hold a {type(value).__name__}. Pass default=, such as default=str, convert it in a "
+        "map first, or use save_as_pickle_file."
     )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from aiordd.actions.saving import Overwrite, save
+from aiordd.formats.csv.cells import Formulas
+from aiordd.formats.csv.writer import CsvOutputFormat
 from aiordd.formats.hadoop.sequence_writer import SequenceOutputFormat
 from aiordd.formats.json_lines import JsonLinesOutputFormat
 from aiordd.formats.msgpack_records import MsgpackOutputFormat
@@ -83,12 +85,15 @@ class Sinks(Actions[T_co]):
         path: PathLike,
         compression: str | None = None,
         *,
+        default: Callable[[Any], Any] | None = None,
         partition_by: Sequence[str] | None = None,
         append: bool = False,
         overwrite: Overwrite = False,
         storage_options: StorageOptions | None = None,
     ) -> None:
         """Writes each record as a line of JSON. Tuples become arrays; what JSON would alter is an error.
+
+        `default` gives a stand-in for a value that JSON cannot hold, as in `json.dumps`.
 
         >>> await ctx.parallelize([{"id": 1}]).save_as_json_lines("saved-orders")
         >>> await ctx.json_lines("saved-orders").collect()
@@ -98,7 +103,40 @@ class Sinks(Actions[T_co]):
             path,
             storage_options,
             overwrite,
-            JsonLinesOutputFormat(),
+            JsonLinesOutputFormat(default),
+            compression,
+            append=append,
+            partition_by=partition_by,
+        )
+
+    async def save_as_csv_file(
+        self,
+        path: PathLike,
+        compression: str | None = None,
+        *,
+        columns: Sequence[str] | None = None,
+        delimiter: str = ",",
+        formulas: Formulas = None,
+        partition_by: Sequence[str] | None = None,
+        append: bool = False,
+        overwrite: Overwrite = False,
+        storage_options: StorageOptions | None = None,
+    ) -> None:
+        """Writes dicts by name, and tuples and lists by position, with the same header in each part.
+
+        `columns` picks and orders the keys of dicts, and names the fields of tuples and lists, which
+        otherwise get no header. Text that a spreadsheet would run is an error, unless `formulas` is
+        "escape" or "keep".
+
+        >>> await ctx.parallelize([(1, "Oslo")]).save_as_csv_file("towns", columns=["id", "name"])
+        >>> await ctx.csv_file("towns").collect()
+        [{'id': '1', 'name': 'Oslo'}]
+        """
+        await self._save(
+            path,
+            storage_options,
+            overwrite,
+            CsvOutputFormat(columns, delimiter, formulas),
             compression,
             append=append,
             partition_by=partition_by,

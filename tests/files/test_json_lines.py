@@ -72,6 +72,25 @@ async def test_a_whole_document_points_to_whole_text_files(inline_ctx, write):
         await inline_ctx.json_lines(write("a", json.dumps([1, 2], indent=2))).collect()
 
 
+async def test_default_stands_in_for_what_json_cannot_hold(ctx, tmp_path):
+    rdd = ctx.parallelize([{"on": datetime.date(2020, 1, 2), "all": [b"x", 1.5]}])
+    await rdd.save_as_json_lines(tmp_path / "a", default=lambda value: str(value))
+    assert await ctx.json_lines(tmp_path / "a").collect() == [{"on": "2020-01-02", "all": ["b'x'", 1.5]}]
+    with pytest.raises(TypeError, match="int key"):
+        await rdd.save_as_json_lines(tmp_path / "b", default=lambda value: {1: 2})
+    with pytest.raises(TypeError, match="default="):
+        await rdd.save_as_json_lines(tmp_path / "c")
+
+
+async def test_key_value_folders(ctx, tmp_path):
+    rows = [{"n": 1, "day": 7, "place": "a/b"}, {"n": 2, "day": 8, "place": None}]
+    for row in rows:
+        await ctx.parallelize([row]).save_as_json_lines(
+            tmp_path / "a", partition_by=["day", "place"], append=True
+        )
+    assert await ctx.json_lines(tmp_path / "a").collect() == rows
+
+
 async def test_on_error(ctx, write):
     path = write("a", b'1\nbad\n2\n"\xff"\n3\n')
     seen = []

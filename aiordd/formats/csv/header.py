@@ -8,9 +8,11 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import NamedTuple
 
-_DELIMITERS = (",", ";", "\t")
+from aiordd.formats.csv.dialect import QUOTE_HINT, USUAL_DELIMITERS, Dialect
+
+# A bar is too common in text to be chosen unasked.
+_DELIMITERS = USUAL_DELIMITERS.replace("|", "")
 _SAMPLE_ROWS = 20
-_NO_CONTENT = re.compile(r'[\s,;"]*')
 # Spreadsheets write this above the header to name the delimiter.
 _DECLARATION = re.compile(r'"?sep=([\t !#-~])"?[,;]*\r?\n?', re.IGNORECASE)
 
@@ -18,13 +20,11 @@ TITLE_HINT = "If there is a title above the header, pass skip_rows=."
 
 
 class Layout(NamedTuple):
-    delimiter: str
+    dialect: Dialect
     # None without a header.
     columns: list[str] | None
     # How many lines come before the first row of data.
     lines: int
-    # Whether a space follows each delimiter, and is no part of the field.
-    spaced: bool
 
 
 @contextmanager
@@ -44,47 +44,61 @@ def has_content(row: Sequence[str]) -> bool:
     return bool("".join(row).strip())
 
 
-def first_content(lines: Sequence[str], skip_rows: int, delimiter: str | None) -> tuple[int, str | None]:
-    """The index of the first row, and the delimiter if it was given or is declared above that row."""
+def first_content(
+    lines: Sequence[str], skip_rows: int, dialect: Dialect, header: bool
+) -> tuple[int, Dialect]:
+    """The index of the first row, and `dialect` with any delimiter that is declared above that row."""
     for index in range(skip_rows, len(lines)):
         if declared := _DECLARATION.fullmatch(lines[index]):
-            delimiter = delimiter or declared[1]
-        elif not _is_blank(lines[index], delimiter):
-            return index, delimiter
-    return len(lines), delimiter
+            dialect = dialect._replace(delimiter=dialect.delimiter or declared[1])
+        # Empty cells in quotes are data, but name no columns.
+        elif not _is_blank(lines[index], dialect if header else dialect._replace(quote=None)):
+            return index, dialect
+    return len(lines), dialect
 
 
-def layout_of(lines: Sequence[str], first: int, delimiter: str | None, header: bool) -> Layout:
+def layout_of(lines: Sequence[str], first: int, dialect: Dialect, header: bool) -> Layout:
     """Raises ValueError for what is wrong with the `first` row."""
+    text = "".join(lines[first:])
     try:
-        with fields_up_to(sum(map(len, lines))):
-            delimiter = delimiter or _delimiter_of(lines[first:])
+        with fields_up_to(len(text)):
+            if dialect.delimiter is None:
+                dialect = dialect._replace(delimiter=_delimiter_of(text, dialect, header))
             if not header:
-                return Layout(delimiter, None, first, False)
-            later_cells = next(csv.reader(lines[first:], delimiter=delimiter))[1:]
+                return Layout(dialect, None, first)
+            later_cells = next(dialect.reader(text, strict=False))[1:]
             spaced = bool(later_cells) and all(cell.startswith(" ") for cell in later_cells)
-            reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=spaced, strict=True)
-            return Layout(delimiter, _columns(next(reader)), first + reader.line_num, spaced)
+            reader = (dialect := dialect._replace(spaced=spaced)).reader(text)
+            return Layout(dialect, _columns(next(reader)), first + reader.line_num)
     except csv.Error as error:
-        raise ValueError(f"the header is malformed ({error}). {TITLE_HINT}") from None
+        raise ValueError(f"the header is malformed ({error}). {TITLE_HINT} {QUOTE_HINT}") from None
 
 
-def _is_blank(line: str, delimiter: str | None) -> bool:
-    if not _NO_CONTENT.fullmatch(line.replace(delimiter or ",", ",")) or line.count('"') % 2:
+def _is_blank(line: str, dialect: Dialect) -> bool:
+    delimiters, quote = dialect.delimiter or _DELIMITERS, dialect.quote or ""
+    if set("".join(line.split())) - set(delimiters + quote) or (quote and line.count(quote) % 2):
         return False
-    return any(not has_content(next(csv.reader([line], delimiter=d), ())) for d in delimiter or _DELIMITERS)
+    return any(not _widths(line, dialect, delimiter) for delimiter in delimiters)
 
 
-def _widths(lines: Sequence[str], delimiter: str) -> list[int]:
-    return [
-        len(row) for row in islice(filter(has_content, csv.reader(lines, delimiter=delimiter)), _SAMPLE_ROWS)
-    ]
+def _widths(text: str, dialect: Dialect, delimiter: str) -> list[int]:
+    rows = dialect._replace(delimiter=delimiter).reader(text, strict=False)
+    return [len(row) for row in islice(filter(has_content, rows), _SAMPLE_ROWS)]
 
 
-def _delimiter_of(lines: Sequence[str]) -> str:
-    widths = {delimiter: _widths(lines, delimiter) or [1] for delimiter in (*_DELIMITERS, "|")}
-    # Of those in the header: the one that most rows agree with, and then the one that gives most columns.
-    scores = {d: (widths[d].count(widths[d][0]), widths[d][0]) for d in _DELIMITERS if widths[d][0] > 1}
+def _delimiter_of(text: str, dialect: Dialect, header: bool) -> str:
+    # What one delimiter's quotes enclose is no sign of another.
+    inside = rf"[^\r\n{USUAL_DELIMITERS}]"
+    text = re.sub(f"(?<!{inside}){dialect.quoted_field()}(?!{inside})", "x", text)
+    widths = {
+        d: (d not in (dialect.quote, dialect.escape) and _widths(text, dialect, d)) or [1]
+        for d in USUAL_DELIMITERS
+    }
+    # Of those in the first row: the one that most rows agree with, and then the one that gives most names.
+    # Without names, `1,a;b;c` is as likely to have two fields as three.
+    scores = {
+        d: (widths[d].count(widths[d][0]), header and widths[d][0]) for d in _DELIMITERS if widths[d][0] > 1
+    }
     best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]
     if len(best) > 1:
         raise ValueError(f"the delimiter could be {best[0]!r} or {best[1]!r}. Pass delimiter=.")

@@ -1,70 +1,82 @@
 """Rows of comma-, semicolon- or tab-separated text."""
 
+import asyncio
 import csv
-import io
-from collections.abc import Sequence
+import inspect
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
-from typing import Any
+from typing import Any, TypeAlias
 
 from aiordd.core.arguments import whole_number
+from aiordd.core.batches.columns import Columns, arrow
 from aiordd.core.batches.dicts import as_dicts
 from aiordd.core.batches.streams import Batches
 from aiordd.core.skipping import ErrorPolicy
 from aiordd.core.task import TaskContext
+from aiordd.formats.csv.columns import columns_in
+from aiordd.formats.csv.dialect import QUOTE_HINT, Dialect
 from aiordd.formats.csv.framing import LONGEST_GUESS, Rows
 from aiordd.formats.csv.header import TITLE_HINT, Layout, fields_up_to, first_content, has_content, layout_of
 from aiordd.formats.encoded import SKIP_HINT, EncodedInputFormat
 from aiordd.formats.framing import Lines, framed
-from aiordd.formats.input import FileSplit
+from aiordd.formats.input import MAX_RECORD_SIZE, FileSplit
 from aiordd.fs.file_errors import FileFormatError, malformed
 from aiordd.fs.filesystems import KB, MB, Blocks, File
 
+# By a column's name or, without a header, its position.
+Converters: TypeAlias = Mapping[Any, Callable[[str], Any]]
+
 _SAMPLE_LINES = 16
+_BOTH_HINTS = f"{QUOTE_HINT} {SKIP_HINT}"
+# Python's records are best used while they are in the CPU's cache; Arrow gains from fewer calls.
+_PYTHON_FRAME, _ARROW_FRAME = 32 * KB, MB
+# The least that repays calling Arrow, and importing it, in a job that wants dicts.
+_WORTH_A_CALL, _WORTH_AN_IMPORT = 16 * KB, 24 * MB
 
 
 class CsvInputFormat(EncodedInputFormat[Any]):
     """Every split reads its file's header for itself, and then the rows between its two boundaries."""
 
-    buffer_size = 32 * KB
+    buffer_size = _PYTHON_FRAME
     reads_folder_columns = True
 
     def __init__(
         self,
         policy: ErrorPolicy,
+        dialect: Dialect,
         *,
-        header: bool,
-        delimiter: str | None,
-        skip_rows: int,
-        splittable: bool,
-        encoding: str,
-        errors: str,
-        max_record_size: int | str,
+        header: bool = True,
+        converters: Converters | None = None,
+        skip_rows: int = 0,
+        splittable: bool = True,
+        encoding: str = "utf-8",
+        errors: str = "strict",
+        max_record_size: int | str = MAX_RECORD_SIZE,
     ) -> None:
         super().__init__(encoding, errors, max_record_size)
-        usable = isinstance(delimiter, str) and len(delimiter) == 1 and delimiter.isascii()
-        if delimiter is not None and (not usable or delimiter in '"\r\n'):
-            raise ValueError(
-                f"delimiter must be one ASCII character, not a quote or line break: {delimiter!r}"
-            )
         if not isinstance(header, bool):
             raise TypeError(f"header must be True or False, not {header!r}; skip_rows= skips lines above it")
         self._policy = policy
         self._header = header
-        self._delimiter = delimiter
+        self._dialect = dialect.checked()
+        self._converters = _checked(converters, header)
         self._skip_rows = whole_number("skip_rows", skip_rows, minimum=0)
-        self.splittable = splittable
+        # Where a quote may be escaped, looking back from a split cannot tell whether one is open.
+        self.splittable = splittable and dialect.escape is None
 
     async def read_batches(self, split: FileSplit, task: TaskContext) -> Batches[Any]:
         file, limit = split.file, self.max_record_size
-        whole = FileSplit(file, 0, file.size)
-        layout, body = await self._read_header(file)
+        layout, body = await self.read_header(file)
         if layout is None:
             return
-        rows = Rows(layout.delimiter.encode(), layout.spaced)
-        if split.is_whole_file or layout.spaced:
+        if unknown := [key for key in self._converters if layout.columns and key not in layout.columns]:
+            problem = f"converters has the column {unknown[0]!r}, but the header has {layout.columns}"
+            raise malformed(file.path, 0, problem)
+        rows, in_columns = Rows(layout.dialect), self._reads_columns(layout, split, task)
+        if split.is_whole_file or layout.dialect.spaced:
             if split.start > 0:  # The first split reads all of a file that turns out not to be splittable.
                 return
-            start, blocks = body, _without_first(body, self.blocks(whole))
+            start, blocks = body, _without_first(body, self.blocks(FileSplit(file, 0, file.size)))
         else:
             start = await rows.boundary(file, body, split.start, limit)
             try:
@@ -73,30 +85,64 @@ class CsvInputFormat(EncodedInputFormat[Any]):
                 end = file.size
             if start > end:
                 raise _open_quote(file.path, split.start)
-            blocks = file.blocks(start, end, size=self.buffer_size)
+            blocks = file.blocks(start, end, size=_ARROW_FRAME if in_columns else _PYTHON_FRAME)
         number = layout.lines + 1 if start == body else None
-        async with aclosing(framed(blocks, start, rows, file.path, limit)) as frames:
-            async for offset, frame in frames:
+        async with aclosing(self._frames(blocks, start, layout, file.path, in_columns)) as frames:
+            async for offset, frame, columns in frames:
                 try:
-                    records, lines = self._parse(layout, frame)
-                    number = number and number + lines
+                    with task.user_code:
+                        records = self._parse(layout, rows, frame) if columns is None else columns
                 except (csv.Error, ValueError):  # Row by row, to find those at fault.
-                    records = []
+                    good: list[Any] = []
                     for row in rows.split(frame):
                         if rows.is_open(row):  # Never skipped: it may have swallowed any number of rows.
-                            yield records
+                            yield good
                             raise _open_quote(file.path, offset, number) from None
                         try:
-                            records += self._parse_row(layout, row, file.path, offset, number)
+                            with task.user_code:
+                                good += self._parse_row(layout, rows, row, file.path, offset, number)
                         except FileFormatError as error:
-                            yield records  # The reader may want no more.
-                            records = []
+                            yield good  # The reader may want no more.
+                            good = []
                             await task.skip(self._policy, self._shown(row), error)
                         offset += len(row)
-                        number = number and number + len(row.splitlines())
-                yield records
+                        number = number and number + _lines_in(row)
+                    yield good
+                else:
+                    number = number and number + _lines_in(frame)
+                    yield records
 
-    async def _read_header(self, file: File) -> tuple[Layout | None, int]:
+    def _reads_columns(self, layout: Layout, split: FileSplit, task: TaskContext) -> bool:
+        """A job that wants columns has loaded Arrow before it asks for its first batch."""
+        is_plain = layout.columns and not (self._converters or layout.dialect.spaced)
+        least = _WORTH_A_CALL if arrow.cache_info().currsize else _WORTH_AN_IMPORT
+        return bool(task.optimize and is_plain and split.length >= least)
+
+    async def _frames(
+        self, blocks: Blocks, start: int, layout: Layout, path: str, in_columns: bool
+    ) -> AsyncGenerator[tuple[int, bytes, Columns | None], None]:
+        """Whole rows with their offset, and their columns if Arrow has parsed them."""
+        rows = Rows(layout.dialect)
+        blocks = _gathered(blocks, _ARROW_FRAME) if in_columns else blocks
+        async with aclosing(framed(blocks, start, rows, path, self.max_record_size)) as frames:
+            async for offset, frame in frames:
+                if not in_columns:
+                    yield offset, frame, None
+                    continue
+                # A reader of a few rows does not wait for the import.
+                if offset > start and not arrow.cache_info().currsize:
+                    await asyncio.to_thread(arrow)
+                is_fit = arrow.cache_info().currsize and rows.is_regular(frame, len(frame))
+                if is_fit and (
+                    columns := columns_in(frame, layout.columns or (), layout.dialect, self.codec)
+                ):
+                    yield offset, frame, columns
+                    continue
+                async with aclosing(self._frames(_cut(frame), offset, layout, path, False)) as smaller:
+                    async for found in smaller:
+                        yield found
+
+    async def read_header(self, file: File) -> tuple[Layout | None, int]:
         """The layout, and the offset of the first row of data."""
         lines: list[bytes] = []
         start, wanted = 0, self._skip_rows + _SAMPLE_LINES
@@ -111,20 +157,21 @@ class CsvInputFormat(EncodedInputFormat[Any]):
                     lines += frame.splitlines(keepends=True)
                     if len(lines) >= wanted:
                         # Enough to see a header and rows under it, unless most of them were blank.
-                        first = first_content(self._texts(lines), self._skip_rows, self._delimiter)[0]
+                        texts = self._texts(lines)
+                        first = first_content(texts, self._skip_rows, self._dialect, self._header)[0]
                         if len(lines) - first >= _SAMPLE_LINES:
                             break
                         wanted = 2 * len(lines)
         except FileFormatError as error:  # If it lies below the header, reading the rows meets it again.
             failure = error
         texts = self._texts(lines)
-        first, delimiter = first_content(texts, self._skip_rows, self._delimiter)
+        first, dialect = first_content(texts, self._skip_rows, self._dialect, self._header)
         if first == len(lines):
             if failure:
                 raise failure
             return None, 0
         try:
-            layout = layout_of(texts, first, delimiter, self._header)
+            layout = layout_of(texts, first, dialect, self._header)
         except ValueError as error:
             offset = start + sum(map(len, lines[:first]))
             self.decode(file.path, offset, lines[first])
@@ -139,26 +186,58 @@ class CsvInputFormat(EncodedInputFormat[Any]):
         encoding, errors = self.codec
         return [line.decode(encoding, "replace" if errors == "strict" else errors) for line in lines]
 
-    def _parse(self, layout: Layout, data: bytes) -> tuple[list[Any], int]:
-        """The records of whole rows, and the number of their lines."""
-        lines = io.StringIO(data.decode(*self.codec), newline="")
-        reader = csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=layout.spaced, strict=True)
+    def _parse(self, layout: Layout, framing: Rows, data: bytes) -> list[Any]:
+        """The records of whole rows."""
         with fields_up_to(len(data)):
-            rows = list(reader)
-        if not all(map(str.strip, map("".join, rows))):
-            rows = list(filter(has_content, rows))
-        if (columns := layout.columns) is None:
-            return rows, reader.line_num
-        if set(map(len, rows)) != {len(columns)}:
-            rows = [_without_padding(row, len(columns)) for row in rows]
-        return as_dicts(columns, rows), reader.line_num
+            records = list(layout.dialect.reader(data.decode(*self.codec)))
+        if not all(map(str.strip, map("".join, records))):
+            records = _without_blanks(records, layout, framing, data)
+        if (columns := layout.columns) is not None:
+            if set(map(len, records)) != {len(columns)}:
+                records = [_without_padding(row, len(columns)) for row in records]
+            records = as_dicts(columns, records)
+        for key, convert in self._converters.items():
+            for record in records if columns else (row for row in records if key < len(row)):
+                try:
+                    record[key] = convert(record[key])
+                except Exception as error:
+                    raise ValueError(f"the converter of the column {key!r} raised {error!r}") from error
+        return records
 
-    def _parse_row(self, layout: Layout, row: bytes, path: str, offset: int, number: int | None) -> list[Any]:
+    def _parse_row(
+        self, layout: Layout, framing: Rows, row: bytes, path: str, offset: int, number: int | None
+    ) -> list[Any]:
         self.decode(path, offset, row)
         try:
-            return self._parse(layout, row)[0]
-        except (csv.Error, ValueError) as cause:
-            raise malformed(path, offset, f"this row is malformed: {cause}. {SKIP_HINT}", number) from None
+            return self._parse(layout, framing, row)
+        except (csv.Error, ValueError) as error:
+            hint = SKIP_HINT if error.__cause__ or framing.is_regular(row, len(row)) else _BOTH_HINTS
+            problem = f"this row is malformed: {error}. {hint}"
+            raise malformed(path, offset, problem, number) from error.__cause__
+
+
+def _checked(converters: Converters | None, header: bool) -> Converters:
+    if not isinstance(converters, Mapping | None):
+        raise TypeError(f'converters must be a dict, such as {{"id": int}}, not {converters!r}')
+    for key, convert in (converters or {}).items():
+        if not (isinstance(key, str) if header else type(key) is int and key >= 0):
+            raise TypeError(f"converters takes column names, or positions with header=False, not {key!r}")
+        if not callable(convert) or inspect.iscoroutinefunction(convert):
+            raise TypeError(f"the converter of the column {key!r} must be a plain function, not {convert!r}")
+    return dict(converters or {})
+
+
+def _lines_in(data: bytes) -> int:
+    return data.count(b"\n") + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)
+
+
+def _without_blanks(records: list[list[str]], layout: Layout, framing: Rows, data: bytes) -> list[list[str]]:
+    """Quotes are how a writer says that a row of empty cells is meant."""
+    quote, width = (layout.dialect.quote or "").encode(), len(layout.columns or ())
+    if not (quote and quote in data):
+        return list(filter(has_content, records))
+    pairs = zip(records, framing.split(data), strict=True)
+    return [row for row, text in pairs if has_content(row) or (quote in text and len(row) >= width)]
 
 
 def _without_padding(row: list[str], width: int) -> list[str]:
@@ -173,9 +252,30 @@ def _without_padding(row: list[str], width: int) -> list[str]:
 def _open_quote(path: str, offset: int, line: int | None = None) -> FileFormatError:
     problem = (
         "a quoted field here is never closed, or the file is truncated. If the field is in fact longer "
-        f"than {LONGEST_GUESS // MB} MB, pass splittable=False."
+        f"than {LONGEST_GUESS // MB} MB, pass splittable=False. {QUOTE_HINT}"
     )
     return malformed(path, offset, problem, line)
+
+
+async def _cut(data: bytes) -> Blocks:
+    for start in range(0, len(data), _PYTHON_FRAME):
+        yield data[start : start + _PYTHON_FRAME]
+
+
+async def _gathered(blocks: Blocks, size: int) -> Blocks:
+    """Joins small blocks. An error comes after the bytes before it."""
+    pending = bytearray()
+    try:
+        async with aclosing(blocks):
+            async for block in blocks:
+                pending += block
+                if len(pending) >= size:
+                    yield bytes(pending)
+                    pending.clear()
+    except Exception:
+        yield bytes(pending)
+        raise
+    yield bytes(pending)
 
 
 async def _without_first(count: int, blocks: Blocks) -> Blocks:
