@@ -82,5 +82,7 @@ def quoted(texts: Sequence[str], special: str) -> Sequence[str]:
     joined = "".join(texts)
     if not (present := [character for character in special if character in joined]):
         return texts
+    if (only := "".join(present)) != '"' and len(only) == 1:  # The usual case, at a third of the cost.
+        return [f'"{text}"' if only in text else text for text in texts]
     needs_quotes = re.compile(f"[{re.escape(''.join(present))}]").search
     return ['"' + text.replace('"', '""') + '"' if needs_quotes(text) else text for text in texts]
