@@ -144,10 +144,10 @@ def refuse_packed(path: str, head: bytes) -> None:
         problem = "this is compressed with Snappy, which is not read as text. Write it with gzip or zstd."
     elif found is None:
         return
-    elif (kind := found.lastgroup) == "tar" or name.endswith(".tgz"):
-        problem = "this is a tar archive. Unpack it, and read the files in it."
-    elif kind == "zip":
-        problem = f'this is a zip archive. To read the files in it, give the path "zip://**::{path}".'
+    elif name.endswith(".tgz"):  # fsspec does not know this extension.
+        problem = 'this is a tar archive. End its name with .tar.gz, and put "tar://**::" before its path.'
+    elif (kind := found.lastgroup) in ("tar", "zip"):
+        problem = f'this is a {kind} archive. To read the files in it, give the path "{kind}://**::{path}".'
     elif kind == "parquet":
         problem = "this is a Parquet file. Read it with parquet_file."
     elif codec_of(path):

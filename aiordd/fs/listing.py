@@ -183,7 +183,8 @@ class _Listing:
             async for some in self._pacer.portions(children):
                 for child in some:
                     has_partitions = has_partitions or (child.is_folder and is_key_value(child.name))
-                    if (name := child.base).startswith(HIDDEN):
+                    # An archive that was made of "." has a folder of that name.
+                    if (name := child.base).startswith(HIDDEN) and name != ".":
                         hidden.add(name)
                         if not pattern.startswith(HIDDEN):
                             continue

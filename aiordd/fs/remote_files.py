@@ -5,6 +5,7 @@ context's loop; waiting for them holds no thread, and can be cancelled. The othe
 """
 
 import asyncio
+import threading
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -21,6 +22,13 @@ T = TypeVar("T")
 # What changes when a file is replaced, best first. HDFS keeps `fileId` through an append.
 _VERSION_KEYS = ("ETag", "etag", "generation", "fileId", "modificationTime", "mtime", "created")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "http": "http", "https": "http"}
+# fsspec reads all the members of a tar archive through one file position.
+_TAR_LOCK = threading.Lock()
+
+
+def _alone(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    with _TAR_LOCK:
+        return function(*args, **kwargs)
 
 
 def protocols_of(url: str) -> list[str]:
@@ -103,6 +111,8 @@ class RemoteFileSystem(FileSystem):
             client = await self._connected()
             if client.async_impl:
                 return await self._on_client_loop(getattr(client, f"_{method}")(name, *args, **kwargs))
+            if "tar" in self._protocols:
+                return await asyncio.to_thread(_alone, getattr(client, method), name, *args, **kwargs)
             return await asyncio.to_thread(getattr(client, method), name, *args, **kwargs)
 
     async def _in_thread(self, name: str, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:

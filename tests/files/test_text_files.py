@@ -189,7 +189,7 @@ async def test_a_tar_archive_is_refused(ctx, tmp_path, reader, name):
 
 
 @pytest.mark.parametrize("reader", TEXT_READERS)
-@pytest.mark.parametrize("name", ["all.zip"])
+@pytest.mark.parametrize("name", ["all.tar", "all.tar.gz", "all.tar.bz2", "all.zip"])
 async def test_an_archive_is_refused_with_a_path_that_reads_it(ctx, write, tmp_path, reader, name):
     members = {"a.txt": b"1\n2\n", "inner/b.txt": b"1\n3\n"}
     write_archive(tmp_path / name, members)
@@ -235,3 +235,11 @@ async def test_a_later_split_of_unnamed_gzip_names_the_cause_too(ctx, write, rea
 async def test_text_that_resembles_a_signature_is_read(ctx, write):
     for text in ["PK,name", "BZh9", "PAR1", "x" * 257 + "ustar d"]:
         assert await ctx.text_file(write("near", text)).collect() == [text]
+
+
+@pytest.mark.parametrize("folder", ["", "./"])
+async def test_members_of_a_tar_archive_do_not_mix(ctx, tmp_path, folder):
+    members = {f"{folder}{number}.txt": b"%d\n" % number * 3000 for number in range(200)}
+    write_archive(tmp_path / "all.tar.gz", members)
+    counts = await ctx.text_file(f"tar://**::{tmp_path}/all.tar.gz").count_by_value()
+    assert counts == {str(number): 3000 for number in range(200)}
