@@ -30,15 +30,9 @@ def _mode(overwrite: Overwrite, append: bool, keys: Sequence[str]) -> Mode:
         raise ValueError("give append= or overwrite=, not both")
     if overwrite == "partitions" and not keys:
         raise ValueError('overwrite="partitions" replaces key=value folders, so it needs partition_by=')
-    return (
-        "partitions"
-        if overwrite == "partitions"
-        else "overwrite"
-        if overwrite
-        else "append"
-        if append
-        else "create"
-    )
+    if overwrite:
+        return "partitions" if overwrite == "partitions" else "overwrite"
+    return "append" if append else "create"
 
 
 async def save(
@@ -75,23 +69,21 @@ async def save(
         files = list(chain.from_iterable(await driver.run(placed_at(saving, address))))
         if isinstance(output_format, TableOutputFormat):
             output_format.source_schemas = saving.source_schemas
-            earlier = await _earlier_file(location, files, mode, writer.extension)
+            earlier = await _earlier_file(location, files, mode)
             # A file of no rows has no place beside other output, or among folders.
             if files or not (keys or earlier):
                 files += await _in_one_schema(driver, address, writer, output_format, files, earlier)
         await finish(committer.commit({file.name: file.staged for file in files}))
 
 
-async def _earlier_file(
-    location: Location, files: Sequence[StagedFile], mode: Mode, extension: str
-) -> File | None:
-    """A file that will stay beside the new ones."""
+async def _earlier_file(location: Location, files: Sequence[StagedFile], mode: Mode) -> File | None:
+    """A file that will stay beside the new ones. The committer has checked its format."""
     if mode not in ("append", "partitions"):
         return None
     replaced = {join(location.name, file.name).rpartition("/")[0] for file in files if mode == "partitions"}
     with suppress(UnfinishedOutputError):  # There is nothing but this save's own files.
         for file in await list_files(location, recursive=True) or ():
-            if file.name.endswith(extension) and file.name.rpartition("/")[0] not in replaced:
+            if file.name.rpartition("/")[0] not in replaced:
                 return file
     return None
 

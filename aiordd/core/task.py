@@ -79,6 +79,8 @@ class TaskContext:
     # As the plan says: the steps, by id, that join their reader's loop; and whether speed-ups are on.
     fused: Container[int] = ()
     optimize = False
+    # The worker's budget in bytes. The driver has none.
+    memory = sys.maxsize
 
     def __init__(self, stage_id: int, partition_id: int, attempt: int, pacer: Pacer, resources: Any):
         self.stage_id = stage_id

@@ -30,6 +30,8 @@ _SIGNAL_AFTER = 0.03
 _KILL_PLAIN_CODE_AFTER = 0.4
 _KILL_ANYTHING_AFTER = 3.0
 _CLOSE_SECONDS = 5.0
+# Arrow's allocator keeps up to 200 MB that is not in use. These settings stop that, for a sixth of its speed.
+_FRUGAL_ARROW, _FRUGAL_BELOW = {"MIMALLOC_ALLOW_THP": "0", "MIMALLOC_PURGE_DELAY": "10"}, 384 << 20
 # Imports make little garbage, and are quicker without the collector. `main` turns it on.
 WORKER_BOOT = "import gc; gc.disable(); from aiordd.executors.process_main import main; main()"
 
@@ -45,6 +47,7 @@ class ChildProcess(asyncio.Protocol):
         self._transport: Any = None
         self._socket, theirs = socket.socketpair()
         watched, self._lifeline = os.pipe()
+        defaults = _FRUGAL_ARROW if settings.memory < _FRUGAL_BELOW else {}
         boot = f"import sys; sys.path[:] = sys.argv[6:]; {boot}"
         try:
             with tempfile.TemporaryFile(dir=folder if os.path.isdir(folder) else None) as flags:
@@ -58,7 +61,7 @@ class ChildProcess(asyncio.Protocol):
                     stdin=subprocess.DEVNULL,
                     pass_fds=shared,
                     process_group=0,
-                    env={**os.environ, "PYTHONHASHSEED": str(settings.hash_seed)},
+                    env={**defaults, **os.environ, "PYTHONHASHSEED": str(settings.hash_seed)},
                 )
         except BaseException:
             self._socket.close()

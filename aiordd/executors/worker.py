@@ -133,6 +133,7 @@ class WorkerTask(TaskContext):
         self.splits: dict[tuple[int, int], Partition] = {}
         self._worker = worker
         self.fused, self.optimize = description.fused, description.optimize
+        self.memory = worker.memory_pool.size
         inputs = {(source, segment): blocks for source, _, segment, blocks in description.inputs}
         segments: dict[tuple[int, int], list[int]] = {}
         for source, index, segment, _ in description.inputs:

@@ -605,7 +605,7 @@ GOLDEN = {
     "0e3e43bdcedf1054edb45797feacfcdc": lambda ctx: (
         ctx.range(9).sample(False, 0.5, 1).random_split([1, 3], 2)[0].repartition(2)
     ),
-    "744614708e9e49ef245f59d3d9f3a3be": lambda ctx: (
+    "51ead879941fba91834481bad51ff996": lambda ctx: (
         absent(ctx.text_file, delimiter=";") + absent(ctx.csv_file) + absent(ctx.json_lines)
     ),
 }

@@ -36,7 +36,7 @@ class Columns(Batch[dict[str, Any]]):
     def of(cls, data: Any) -> "Columns":
         """The rows of anything that `is_table`."""
         pa = arrow()
-        table = _with_counted_index(pa.table(data))
+        table = _with_counted_index(pa.RecordBatchReader.from_stream(data).read_all())
         names = table.schema.names
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two columns are named {repeated[0]!r}, so a row cannot be a dict; rename one")

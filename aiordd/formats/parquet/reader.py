@@ -1,18 +1,20 @@
-"""Reads Parquet through pyarrow. Bytes are fetched first, so that pyarrow never waits on a file system."""
+"""Reads Parquet through pyarrow. Bytes are fetched first, or else pyarrow waits for them in a thread."""
 
 import asyncio
 import importlib
 import io
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 from aiordd.core.batches.columns import Columns, arrow
 from aiordd.core.batches.streams import Batches
+from aiordd.core.lifetimes import finish
 from aiordd.core.task import TaskContext
 from aiordd.formats.input import FileInputFormat, FileSplit, converted
-from aiordd.fs.file_errors import malformed
+from aiordd.fs.file_errors import FileChangedError, malformed
 from aiordd.fs.filesystems import KB, MB, File
 from aiordd.fs.requests import for_each
 
@@ -30,7 +32,10 @@ async def load_parquet() -> Any:
 
 
 class _Fetched(io.RawIOBase):
-    """A file of which only `ranges`, as (start, bytes) in order, can be read."""
+    """A file of which only `ranges`, as (start, bytes) in order, can be read, unless `fetch` is set."""
+
+    # Reads from a start to an end. It blocks, so only a thread may call it.
+    fetch: Callable[[int, int], bytes] | None = None
 
     def __init__(self, size: int, ranges: Sequence[tuple[int, bytes]]) -> None:
         self._size = size
@@ -45,6 +50,8 @@ class _Fetched(io.RawIOBase):
         return self._position
 
     def read(self, size: int = -1) -> bytes:
+        if self.fetch is not None:
+            self.ranges = [(self._position, self.fetch(self._position, self._position + size))]
         start, data = self.ranges[bisect_right(self.ranges, self._position, key=lambda r: r[0]) - 1]
         if self._position < start:
             raise OSError("the footer points outside a row group")
@@ -112,21 +119,46 @@ class ParquetInputFormat(FileInputFormat[dict[str, Any]]):
             if not group.num_rows or not (split.is_whole_file or split.start <= middle < split.end):
                 continue
             wanted = [span for chunk, span in zip(chunks, spans, strict=True) if self._wants(chunk)]
-            source.ranges = await _fetch(file, wanted) or source.ranges
+            source.ranges = [(0, b"")]
+            if sum(end - start for start, end in wanted) > task.memory // 8:
+                source.fetch = partial(_fetch_from_thread, file, asyncio.get_running_loop())
+            else:
+                source.fetch, source.ranges = None, await _fetch(file, wanted) or source.ranges
             size = min(max(_BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), _BATCH_ROWS)
             try:
-                fine = wrapping.iter_batches(size, [index], legacy, use_threads=False) if legacy else None
-                for batch in reader.iter_batches(size, [index], names, use_threads=False):
-                    table = pa.Table.from_batches([batch.replace_schema_metadata(schema.metadata)])
-                    table = table if fine is None else _with_nanoseconds(table, next(fine))
-                    for rows in converted(partial(_validated, Columns(table)), 0, batch.num_rows):
+                tables = _tables(reader, wrapping, index, size, names, legacy)
+                while table := await finish(_next_in_thread(tables)) if source.fetch else next(tables, None):
+                    for rows in converted(partial(_validated, Columns(table)), 0, table.num_rows):
                         yield rows
+            except FileChangedError:
+                raise
             except (pa.ArrowException, OSError, UnicodeError) as error:
                 raise malformed(file.path, offset, f"row group {index} is damaged ({error})") from None
 
     def _wants(self, chunk: Any) -> bool:
         path = chunk.path_in_schema + "."
         return self.columns is None or any(path.startswith(name + ".") for name in self.columns)
+
+
+def _tables(
+    reader: Any, wrapping: Any, group: int, size: int, names: list[str], legacy: list[str]
+) -> Iterator[Any]:
+    fine = wrapping.iter_batches(size, [group], legacy, use_threads=False) if legacy else None
+    metadata = reader.schema_arrow.metadata
+    for batch in reader.iter_batches(size, [group], names, use_threads=False):
+        if batch.num_rows:
+            table = arrow().Table.from_batches([batch.replace_schema_metadata(metadata)])
+            yield table if fine is None else _with_nanoseconds(table, next(fine))
+
+
+async def _next_in_thread(tables: Iterator[Any]) -> Any:
+    # Not the loop's own threads, which the reads that this one waits for may need.
+    with ThreadPoolExecutor(1) as thread:
+        return await asyncio.wrap_future(thread.submit(next, tables, None))
+
+
+def _fetch_from_thread(file: File, loop: asyncio.AbstractEventLoop, start: int, end: int) -> bytes:
+    return asyncio.run_coroutine_threadsafe(file.read(start, end), loop).result()
 
 
 def _validated(rows: Columns, some: slice) -> Any:

@@ -2,7 +2,8 @@
 
 import asyncio
 import io
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import aclosing
 from itertools import chain
 from typing import Any
@@ -35,7 +36,7 @@ _COMPRESSIONS = ("none", "snappy", "gzip", "brotli", "lz4", "zstd")
 
 class _Outbox(io.RawIOBase):
     def __init__(self) -> None:
-        self._pieces: list[bytes] = []
+        self._pieces: deque[bytes] = deque()
 
     def writable(self) -> bool:
         return True
@@ -44,9 +45,10 @@ class _Outbox(io.RawIOBase):
         self._pieces.append(bytes(data))
         return len(data)
 
-    def take(self) -> bytes:
-        pieces, self._pieces = self._pieces, []
-        return b"".join(pieces)
+    def take(self) -> Iterator[bytes]:
+        """A piece at a time, so that no second copy of a row group is made."""
+        while self._pieces:
+            yield self._pieces.popleft()
 
 
 class ParquetOutputFormat(TableOutputFormat):
@@ -112,22 +114,26 @@ class ParquetOutputFormat(TableOutputFormat):
                     await finish(
                         asyncio.to_thread(writer.write_table, conformed(table, writer.schema), table.num_rows)
                     )
-                    yield outbox.take()
+                    del table
+                    for piece in outbox.take():
+                        yield piece
         finally:
             if writer:
                 writer.close()
-        yield outbox.take()
+        for piece in outbox.take():
+            yield piece
 
     async def _row_groups(
         self, batches: AsyncIterator[Sequence[Any]], known: Any, is_fixed: bool
     ) -> AsyncGenerator[Any, None]:
         given = None if self._given is None or is_fixed else self._without_folders(self._given)
+        most = min(_ROW_GROUP_SIZE, (TaskContext.get() or TaskContext).memory // 16)
         tables, size = [], 0
         async for batch in batches:
             tables.append(table_of(batch, given, known))
-            if (size := size + tables[-1].nbytes + len(batch)) >= _ROW_GROUP_SIZE:
-                yield concatenated(tables)
-                tables, size = [], 0
+            if (size := size + tables[-1].nbytes + len(batch)) >= most:
+                tables, size = [concatenated(tables)], 0
+                yield tables.pop()
         if tables:
             yield concatenated(tables)
 

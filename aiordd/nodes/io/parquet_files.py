@@ -76,7 +76,7 @@ class _Footers(BuiltinNode[bytes]):
     async def compute_batches(self, split: FilePartition, task: TaskContext) -> Batches[bytes]:
         async def schema_of(file: File) -> bytes | None:
             try:
-                empty = Columns((await self._format.schema_of(file)).empty_table())
+                empty = Columns(arrow().Table.from_batches([], await self._format.schema_of(file)))
             except (FileFormatError, FileChangedError, FileNotFoundError):
                 return None  # It is reported if its records turn out to be needed.
             table, wanted = _with_folder_columns(empty, file, self._folder_columns), self._format.columns
