@@ -46,7 +46,7 @@ async def to_arrow(action: Action, node: Node[Any], schema: Any) -> Any:
     tables = Tables(node, schema)
     if parts := await collect(action, tables):
         return await asyncio.to_thread(concatenated, [part.table for part in parts])
-    return (known_types(tables.source_schemas) if schema is None else schema).empty_table()
+    return (known_types(*tables.source_schemas) if schema is None else schema).empty_table()
 
 
 async def count(action: Action, node: Node[Any]) -> int:

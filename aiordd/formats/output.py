@@ -49,9 +49,10 @@ class TableOutputFormat(OutputFormat[Any]):
     unwritten: Sequence[Sequence[Any]] = ()
     # The packed Arrow schemas of the sources, where the records still have their columns.
     source_schemas: Sequence[bytes] = ()
-    # The columns that the file's folders stand for, which its batches no longer have, and one row of them.
+    # The columns that the file's folders stand for, which its batches no longer have.
     folder_keys: Sequence[str] = ()
-    folder_row: Sequence[dict[str, Any]] = ()
+    # A one-row batch of them for each way that they were typed, since 1 and "1" name the same folder.
+    folder_rows: Sequence[Sequence[Any]] = ()
 
     def widest(self, schemas: Sequence[bytes], existing: bytes | None) -> bytes:
         """One schema for all of these, beside earlier output with the schema `existing`."""

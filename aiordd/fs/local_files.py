@@ -5,9 +5,9 @@ import os
 import stat
 import zlib
 from collections.abc import AsyncIterable, Callable, Iterable, Sequence
-from contextlib import AsyncExitStack, suppress
+from contextlib import suppress
 from operator import attrgetter
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 from aiordd.core.lifetimes import finish
 from aiordd.fs.file_errors import changed
@@ -63,21 +63,33 @@ class LocalFileSystem(FileSystem):
         return await asyncio.to_thread(lambda: [_read(file, 0, file.size) for file in files])
 
     async def write(self, name: str, blocks: AsyncIterable[bytes]) -> None:
-        import aiofiles
+        handle: BinaryIO | None = None
 
-        stack = AsyncExitStack()
-        try:
+        def write(block: bytes, is_last: bool) -> None:
+            nonlocal handle
             try:
-                handle = await finish(stack.enter_async_context(aiofiles.open(name, "wb")))
+                handle = handle or open(name, "wb")  # noqa: SIM115
             except FileNotFoundError:
                 raise _not_here(os.path.dirname(name)) from None
+            handle.write(block)
+            if is_last:
+                handle.flush()
+                os.fsync(
+                    handle.fileno()
+                )  # The commit deletes the old output, so the new must be on the disk.
+                handle.close()
+
+        try:
+            # One block behind, so that a small file takes one call of a thread.
+            held = b""
             async for block in blocks:
-                await handle.write(block)
-            await handle.flush()
-            # The commit deletes the old output, so the new must be on the disk by then.
-            await asyncio.to_thread(os.fsync, handle.fileno())
+                if held:
+                    await finish(asyncio.to_thread(write, held, False))
+                held = block
+            await finish(asyncio.to_thread(write, held, True))
         finally:
-            await finish(stack.aclose())
+            if handle and not handle.closed:
+                await finish(asyncio.to_thread(handle.close))
 
     async def create(self, name: str, content: bytes) -> None:
         await asyncio.to_thread(_create, name, content)

@@ -155,3 +155,22 @@ async def test_many_folders_need_few_descriptors_and_may_spill(tmp_path):
             await form.save_as_parquet_file(tmp_path / name, partition_by=["key"])
             found = await ctx.parquet_file(tmp_path / name).collect()
             assert found == sorted(map(row, range(60_000)), key=lambda row: f"{row['key']}/")
+
+
+@pytest.mark.parametrize("keys", [(1, "1"), (True, "true"), (date(2027, 1, 1), "2027-01-01")])
+async def test_values_of_two_types_that_name_one_folder_conflict(inline_ctx, tmp_path, keys):
+    dicts = [inline_ctx.parallelize([{"id": 1, "key": key}], 1) for key in keys]
+    for parts in (dicts, [part.map_batches(lambda batch: batch, 1, "arrow") for part in dicts]):
+        with pytest.raises(TypeError, match="'key'"):
+            await inline_ctx.union(parts).coalesce(1).save_as_parquet_file(tmp_path, partition_by=["key"])
+
+
+@pytest.mark.parametrize("value", [0.1, 1e300])
+async def test_an_append_rounds_no_float_to_fit(inline_ctx, tmp_path, value):
+    await inline_ctx.from_arrow(pa.table({"v": pa.array([0.5], pa.float32())})).save_as_parquet_file(tmp_path)
+    with pytest.raises(TypeError, match="'v'"):
+        await inline_ctx.parallelize([{"v": value}]).save_as_parquet_file(tmp_path, append=True)
+    await inline_ctx.parallelize([{"v": 0.25}, {"v": float("nan")}], 1).save_as_parquet_file(
+        tmp_path, append=True
+    )
+    assert await inline_ctx.parquet_file(tmp_path).count() == 3

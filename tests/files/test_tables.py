@@ -249,7 +249,8 @@ import asyncio, sys, aiordd
 
 async def main():
     async with aiordd.Context(workers=1, progress=False) as ctx:
-        await ctx.parallelize([{"k": 1, "v": 1}, {"k": 2, "v": 2.5}], 2).save_as_parquet_file("a", partition_by=["k"])
+        rows = ctx.parallelize([{"k": 1, "v": 1}, {"k": 2, "v": 2.5}], 2)
+        await rows.save_as_parquet_file("a", partition_by=["k"])
         await ctx.parquet_file("a").filter(bool).save_as_parquet_file("b")
         assert len(await ctx.parquet_file("b").cache().collect()) == 2
         assert len(await ctx.parquet_file("b").take(1)) == 1
@@ -288,6 +289,11 @@ async def test_all_parts_get_one_schema(inline_ctx, tmp_path, partitions, first,
     assert len(schemas_in(tmp_path / "out")) == 1
     assert as_others_read(tmp_path / "out") == (expected or [first, second])
     assert (await rows.to_arrow()).to_pylist() == (expected or [first, second])
+
+
+async def test_times_of_two_zones_keep_their_moments(inline_ctx):
+    rows = [{"at": datetime.fromisoformat(f"2027-01-01T00:00+0{hours}:00")} for hours in (1, 2)]
+    assert (await inline_ctx.parallelize(rows, 2).to_arrow()).to_pylist() == rows
 
 
 async def test_a_type_may_widen_after_the_first_row_group(pctx, tmp_path):

@@ -141,7 +141,7 @@ def _would_alter(types: Any, values: Sequence[Any], target: Any) -> bool:
     if (
         types.is_floating(target)
         and (limit := _OVERFLOW.get(target.bit_width))
-        and any(v is not None and limit <= abs(v) < math.inf for v in values)
+        and any(v is not None and limit <= abs(float(v)) < math.inf for v in values)
     ):
         return True
     if types.is_integer(target):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -36,6 +37,8 @@ def _wider(name: str, first: Any, second: Any) -> Any:
     kinds = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in (first, second)]
     if any(map(pa.types.is_decimal, kinds)):  # pyarrow would leave an integer too few digits.
         kinds = [pa.decimal128(20, 0) if pa.types.is_integer(kind) else kind for kind in kinds]
+    if all(getattr(kind, "tz", None) for kind in kinds) and kinds[0].tz != kinds[1].tz:
+        kinds = [pa.timestamp(kind.unit, "UTC") for kind in kinds]
     try:
         both = [pa.schema([(name, kind)]) for kind in kinds]
         wider = pa.unify_schemas(both, promote_options="permissive").field(0).type
@@ -57,10 +60,20 @@ def conformed(table: Any, schema: Any) -> Any:
     for field in schema:
         column = table[field.name] if field.name in names else pa.nulls(table.num_rows, field.type)
         try:
-            columns.append(column if column.type == field.type else column.cast(field.type))
+            columns.append(column if column.type == field.type else _cast(column, field))
         except pa.ArrowException as error:
             raise unfit(field.name, error) from None
     return pa.table(columns, schema=schema)
+
+
+def _cast(column: Any, field: Any) -> Any:
+    cast = column.cast(field.type)
+    # pyarrow's checks let a double be rounded to a narrower float, even to infinity.
+    if "float" in str(field.type) and "double" in str(column.type):
+        back = cast.cast(column.type)
+        if not (back.equals(column) or repr(back.to_pylist()) == repr(column.to_pylist())):
+            raise unfit(field.name, f"they would be rounded by becoming {field.type}")
+    return cast
 
 
 def concatenated(tables: Sequence[Any]) -> Any:
@@ -68,7 +81,8 @@ def concatenated(tables: Sequence[Any]) -> Any:
     return arrow().concat_tables([conformed(table, schema) for table in tables])
 
 
-def known_types(schemas: Sequence[bytes]) -> Any:
+@lru_cache(maxsize=16)
+def known_types(*schemas: bytes) -> Any:
     """The types that sources gave their columns. A column on which they conflict is left out."""
     fields: dict[str, list[Any]] = {}
     for field in chain.from_iterable(map(unpacked, schemas)):

@@ -102,14 +102,11 @@ class ParquetInputFormat(FileInputFormat[dict[str, Any]]):
         names = [
             name for name in (schema.names if self.columns is None else self.columns) if name in schema.names
         ]
-        legacy = [
-            column.path
-            for column in reader.schema
-            if column.physical_type == "INT96" and column.path in names
-        ]
-        wrapping: Any = legacy and (await load_parquet()).ParquetFile(
-            source, metadata=reader.metadata, **_READING
-        )
+        parquet = await load_parquet()
+        # Not `reader.schema`, whose reference cycle would keep each file's footer until a collection.
+        stored = parquet.ParquetSchema(reader.metadata)
+        legacy = [it.path for it in stored if it.physical_type == "INT96" and it.path in names]
+        wrapping = parquet.ParquetFile(source, metadata=reader.metadata, **_READING) if legacy else None
         for index in range(reader.num_row_groups):
             group = reader.metadata.row_group(index)
             chunks = list(map(group.column, range(group.num_columns)))

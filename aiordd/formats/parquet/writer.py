@@ -5,6 +5,7 @@ import io
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import aclosing
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -31,24 +32,28 @@ from aiordd.fs.filesystems import KB, MB, File
 _ROW_GROUP_SIZE = 16 * MB
 # With pyarrow's 1 MB, building dictionaries for columns of unique values takes half of a write's time.
 _DICTIONARY_SIZE = 128 * KB
+# Encoding less than this takes a millisecond or two, and needs no thread.
+_QUICK_SIZE = 256 * KB
 _COMPRESSIONS = ("none", "snappy", "gzip", "brotli", "lz4", "zstd")
 
 
 class _Outbox(io.RawIOBase):
     def __init__(self) -> None:
-        self._pieces: deque[bytes] = deque()
+        self._pieces: deque[bytearray] = deque()
 
     def writable(self) -> bool:
         return True
 
     def write(self, data: Any) -> int:
-        self._pieces.append(bytes(data))
+        if not self._pieces or len(self._pieces[-1]) >= MB:
+            self._pieces.append(bytearray())
+        self._pieces[-1] += data
         return len(data)
 
     def take(self) -> Iterator[bytes]:
         """A piece at a time, so that no second copy of a row group is made."""
         while self._pieces:
-            yield self._pieces.popleft()
+            yield bytes(self._pieces.popleft())
 
 
 class ParquetOutputFormat(TableOutputFormat):
@@ -77,13 +82,13 @@ class ParquetOutputFormat(TableOutputFormat):
         """A file's schema, given its first rows."""
         pa = arrow()
         given = None if self._given is None else pa.schema(self._of_folders(self._given))
-        folders = table_of(self.folder_row, given, known).schema if self.folder_row else ()
+        folders = widest([table_of(row, given, known).schema for row in self.folder_rows] or [()])
         # A folder's name has no dictionary.
         plain = [field.with_type(getattr(field.type, "value_type", field.type)) for field in folders]
         return pa.schema([*table.schema, *plain])
 
     async def write(self, batches: AsyncIterator[Sequence[Any]]) -> AsyncIterator[bytes]:
-        parquet, known = await load_parquet(), known_types(self.source_schemas)
+        parquet, known = await load_parquet(), known_types(*self.source_schemas)
         outbox, writer, is_fixed = _Outbox(), None, self.schema is not None
 
         def open_file(schema: Any) -> Any:
@@ -111,10 +116,11 @@ class ParquetOutputFormat(TableOutputFormat):
                     if not is_fixed and widest([writer.schema, table.schema]) != writer.schema:
                         self.unwritten = [Columns(table)]
                         break
-                    await finish(
-                        asyncio.to_thread(writer.write_table, conformed(table, writer.schema), table.num_rows)
+                    write = partial(writer.write_table, conformed(table, writer.schema), table.num_rows)
+                    write() if table.get_total_buffer_size() < _QUICK_SIZE else await finish(
+                        asyncio.to_thread(write)
                     )
-                    del table
+                    del table, write
                     for piece in outbox.take():
                         yield piece
         finally:
@@ -147,7 +153,7 @@ class ParquetOutputFormat(TableOutputFormat):
     def schema_of_nothing(self) -> bytes | None:
         if self._given is None and not self.source_schemas:
             return None
-        return packed(known_types(self.source_schemas) if self._given is None else self._given)
+        return packed(known_types(*self.source_schemas) if self._given is None else self._given)
 
     async def schema_in(self, file: File) -> bytes | None:
         schema = await ParquetInputFormat(None).schema_of(file)

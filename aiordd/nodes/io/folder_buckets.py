@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from datetime import date
 from functools import partial
 from itertools import groupby
+from operator import getitem
 from typing import Any, TypeAlias, cast
 
 from aiordd.core.batches.columns import Columns, arrow
@@ -36,8 +37,8 @@ class FolderBuckets:
         self._pending: list[Sequence[Any]] = []
         self._spill: Spill | None = None
         self._rows: defaultdict[str, list[_Stored]] = defaultdict(list)
-        # For each folder, one row of its columns.
-        self.folder_rows: dict[str, Sequence[Any]] = {}
+        # For each folder, one row of its columns for each way that they were typed.
+        self.folder_rows: defaultdict[str, dict[object, Sequence[Any]]] = defaultdict(dict)
 
     async def fill(self, batches: Batches[Any]) -> None:
         # The driver has no pool, and writes only to a file system in its own memory.
@@ -64,9 +65,9 @@ class FolderBuckets:
             for folder, rows in self._of_dicts(run) if schema is None else self._of_columns(run):
                 if rows is not None and spills:
                     self._spill = self._spill or self._task.stalls.new_spill()
-                    self._rows[folder].append(self._spill.put(cast(Any, rows)))
+                    self._rows[folder].append(self._spill.put(cast(Any, rows())))
                 elif rows is not None:
-                    self._rows[folder].append(partial(_same, rows))
+                    self._rows[folder].append(rows)
                 await self._task.pause()
 
     def _check(self, names: Collection[str]) -> None:
@@ -77,7 +78,7 @@ class FolderBuckets:
         if len(names) == len(self._keys):
             raise ValueError("partition_by has all of a record's columns, and leaves none for the files")
 
-    def _of_dicts(self, batches: Iterable[Sequence[Any]]) -> Iterator[tuple[str, Sequence[Any] | None]]:
+    def _of_dicts(self, batches: Iterable[Sequence[Any]]) -> Iterator[tuple[str, _Stored | None]]:
         """None after each batch, so that the task can pause."""
         groups: defaultdict[str, list[Any]] = defaultdict(list)
         # Typed, since 1 and True are equal. It is only for values that read the same when they are equal.
@@ -90,21 +91,17 @@ class FolderBuckets:
                 values = [row.pop(key) for key in self._keys if key in row]
                 if not row or len(values) < len(self._keys):
                     self._check(record)
-                folder = (
-                    name_of(*values)
-                    if _PLAIN.issuperset(map(type, values))
-                    else folder_of(self._keys, values)
-                )
-                if folder not in self.folder_rows:
-                    self.folder_rows[folder] = [dict(zip(self._keys, values, strict=True))]
+                types = tuple(map(type, values))
+                folder = name_of(*values) if _PLAIN.issuperset(types) else folder_of(self._keys, values)
+                if types not in self.folder_rows[folder]:
+                    self.folder_rows[folder][types] = [dict(zip(self._keys, values, strict=True))]
                 groups[folder].append(row)
             yield "", None
         for folder, rows in groups.items():
-            yield from (
-                (folder, rows[start : start + BATCH_RECORDS]) for start in range(0, len(rows), BATCH_RECORDS)
-            )
+            for start in range(0, len(rows), BATCH_RECORDS):
+                yield folder, partial(getitem, rows, slice(start, start + BATCH_RECORDS))
 
-    def _of_columns(self, batches: Iterable[Any]) -> Iterator[tuple[str, Sequence[Any] | None]]:
+    def _of_columns(self, batches: Iterable[Any]) -> Iterator[tuple[str, _Stored | None]]:
         pa = arrow()
         table = pa.concat_tables([batch.table for batch in batches])
         self._check(table.schema.names)
@@ -112,10 +109,12 @@ class FolderBuckets:
         numbered = keys.append_column(_POSITIONS, pa.arange(0, table.num_rows))
         groups = numbered.group_by(self._keys, use_threads=False).aggregate([(_POSITIONS, "list")])
         rest, values = table.drop_columns(self._keys).combine_chunks(), Columns(groups.select(self._keys))
+        types = tuple(keys.schema.types)
         for number, (row, positions) in enumerate(zip(values, groups[_POSITIONS + "_list"], strict=True)):
             folder = folder_of(self._keys, list(row.values()))
-            self.folder_rows.setdefault(folder, values[number : number + 1])
-            yield folder, Columns(rest.take(positions.values))
+            if types not in self.folder_rows[folder]:
+                self.folder_rows[folder][types] = values[number : number + 1]
+            yield folder, partial(_taken, rest, positions.values)
 
     async def rows_of(self, folder: str) -> Batches[Any]:
         for stored in self._rows.pop(folder):
@@ -123,5 +122,5 @@ class FolderBuckets:
             await self._task.pause()
 
 
-def _same(rows: Sequence[Any]) -> Sequence[Any]:
-    return rows
+def _taken(table: Any, positions: Any) -> Columns:
+    return Columns(table.take(positions))

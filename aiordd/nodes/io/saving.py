@@ -159,9 +159,9 @@ class SaveNode(TableReader[StagedFile]):
                 return
             buckets = FolderBuckets(self._keys, task)
             await buckets.fill(batches)
-        for folder, row in buckets.folder_rows.items():
+        for folder, by_types in buckets.folder_rows.items():
             async with aclosing(buckets.rows_of(folder)) as rows:
-                yield await write(f"{folder}/{name}", rows, folder_row=row)
+                yield await write(f"{folder}/{name}", rows, folder_rows=list(by_types.values()))
 
     async def _marked(self, file: StagedFile) -> StagedFile:
         if not self._marks_finished:

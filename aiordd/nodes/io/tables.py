@@ -50,7 +50,7 @@ class TableReader(Unary[T]):
     async def tables(
         self, split: Partition, task: TaskContext, schema: Any = None
     ) -> AsyncGenerator[Any, None]:
-        known = known_types(self.source_schemas)
+        known = known_types(*self.source_schemas)
         async with aclosing(task.open(self.parent, split, any_form=True)) as batches:
             async for batch in batches:
                 yield table_of(batch, schema, known)
