@@ -22,7 +22,8 @@ from aiordd.executors.inline import InlineExecutor
 from aiordd.executors.processes import ProcessExecutor
 from aiordd.file_sources import FileSources
 from aiordd.nodes.calls.map_partitions import MapPartitions
-from aiordd.nodes.io.sources import ArrowCollection, Collection, Empty, Generators, Range
+from aiordd.nodes.io.sources import Collection, Empty, Generators, Range
+from aiordd.nodes.io.tables import ArrowCollection
 from aiordd.nodes.narrow.sampling import fixed_seed
 from aiordd.nodes.narrow.union import Union
 from aiordd.rdd import RDD

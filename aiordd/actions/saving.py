@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 from aiordd.core.lifetimes import finish
 from aiordd.core.node import Node
@@ -12,15 +12,13 @@ from aiordd.driver.driver import Driver
 from aiordd.formats.commit.committer import Committer, Mode, unique_name
 from aiordd.formats.commit.recovery import recover
 from aiordd.formats.key_value_folders import check_keys
-from aiordd.formats.output import OutputFormat, TableOutputFormat
+from aiordd.formats.output import OutputFormat, Overwrite, TableOutputFormat
 from aiordd.fs.addresses import Address
 from aiordd.fs.compression import codec_named, codec_of
 from aiordd.fs.file_errors import UnfinishedOutputError
 from aiordd.fs.filesystems import File, Location, join
 from aiordd.fs.listing import list_files
 from aiordd.nodes.io.saving import PartWriter, RewriteNode, SaveNode, SchemaNode, StagedFile, placed_at
-
-Overwrite: TypeAlias = bool | Literal["partitions"]
 
 
 def _mode(overwrite: Overwrite, append: bool, keys: Sequence[str]) -> Mode:

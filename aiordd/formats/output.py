@@ -1,13 +1,14 @@
 """How records become the bytes of a part file."""
 
 from collections.abc import AsyncIterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 from aiordd.core.batches.streams import Batches
 from aiordd.core.task import TaskContext
 from aiordd.fs.filesystems import File
 
 T_contra = TypeVar("T_contra", contravariant=True)
+Overwrite: TypeAlias = bool | Literal["partitions"]
 
 
 class OutputFormat(Generic[T_contra]):

@@ -1,18 +1,14 @@
-"""The methods of an RDD that write files."""
+"""The methods of an RDD that write files. They import their larger parts late, for a quick start."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from aiordd.actions.saving import Overwrite, save
-from aiordd.formats.csv.cells import Formulas
-from aiordd.formats.csv.writer import CsvOutputFormat
 from aiordd.formats.hadoop.sequence_writer import SequenceOutputFormat
 from aiordd.formats.json_lines import JsonLinesOutputFormat
 from aiordd.formats.msgpack_records import MsgpackOutputFormat
-from aiordd.formats.output import OutputFormat
-from aiordd.formats.parquet.writer import ParquetOutputFormat
+from aiordd.formats.output import OutputFormat, Overwrite
 from aiordd.formats.pickles import PickleOutputFormat
 from aiordd.formats.text import TextOutputFormat
 from aiordd.fs.addresses import Address, PathLike, StorageOptions
@@ -36,6 +32,8 @@ class Sinks(Actions[T_co]):
         compression: str | None = None,
         **layout: Any,
     ) -> None:
+        from aiordd.actions.saving import save
+
         address = Address(path, self._driver.storage_options, options)
         await save(self._driver, self.node, address, output_format, compression, overwrite, **layout)
 
@@ -116,7 +114,7 @@ class Sinks(Actions[T_co]):
         *,
         columns: Sequence[str] | None = None,
         delimiter: str = ",",
-        formulas: Formulas = None,
+        formulas: Literal["escape", "keep"] | None = None,
         partition_by: Sequence[str] | None = None,
         append: bool = False,
         overwrite: Overwrite = False,
@@ -132,6 +130,8 @@ class Sinks(Actions[T_co]):
         >>> await ctx.csv_file("towns").collect()
         [{'id': '1', 'name': 'Oslo'}]
         """
+        from aiordd.formats.csv.writer import CsvOutputFormat
+
         await self._save(
             path,
             storage_options,
@@ -178,6 +178,8 @@ class Sinks(Actions[T_co]):
         >>> await ctx.parquet_file("table").collect()
         [{'id': 1}]
         """
+        from aiordd.formats.parquet.writer import ParquetOutputFormat
+
         await self._save(
             path,
             storage_options,
@@ -234,7 +236,7 @@ class Sinks(Actions[T_co]):
         >>> await squares.collect()
         [0, 1, 4, 9]
         """
-        from aiordd.actions.checkpoint import checkpoint  # Late, for a quick start.
+        from aiordd.actions.checkpoint import checkpoint
 
         address = Address(path, self._driver.storage_options, storage_options)
         return self._rdd_of(await checkpoint(self._driver, self.node, address, resume))

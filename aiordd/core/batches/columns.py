@@ -2,14 +2,11 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
-from importlib.util import find_spec
 from itertools import chain
 from typing import Any
 
 from aiordd.core.batches.batch import Batch
 from aiordd.core.batches.dicts import as_dicts
-from aiordd.core.nanoseconds import exact_datetimes
 
 # Few enough that the dicts are still in the CPU's cache when the next step reads them.
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 2048, 256 * 1024
@@ -26,11 +23,13 @@ def arrow() -> Any:
     return pyarrow
 
 
-@dataclass(slots=True, eq=False)
 class Columns(Batch[dict[str, Any]]):
     """`table` is a `pyarrow.Table`, which nothing changes. Each of its rows stands for a dict."""
 
-    table: Any
+    __slots__ = ("table",)
+
+    def __init__(self, table: Any) -> None:
+        self.table = table
 
     @classmethod
     def of(cls, data: Any) -> "Columns":
@@ -132,6 +131,8 @@ def _dicts(table: Any) -> list[dict[str, Any]]:
 
 @functools.cache
 def _has_pandas() -> bool:
+    from importlib.util import find_spec
+
     return find_spec("pandas") is not None
 
 
@@ -143,6 +144,8 @@ def values_of(name: str, column: Any) -> list[Any]:
             if pa.types.is_time(column.type):
                 column = column.cast(pa.time64("us"))
             elif pa.types.is_timestamp(column.type) and not _has_pandas():
+                from aiordd.core.nanoseconds import exact_datetimes
+
                 return exact_datetimes(pa, column)
         values: list[Any] = column.to_pylist()
     except (ValueError, OverflowError) as error:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime, time, timedelta
-from decimal import Decimal
 from itertools import chain, repeat
 from numbers import Real
 from typing import Any
@@ -66,6 +65,8 @@ def _inferred(name: str, values: list[Any], known: Any) -> Any:
     if known is not None:
         with suppress(TypeError):  # A step has changed them after all.
             return _array(name, values, known, exact=True)
+    from decimal import Decimal  # Late, for a quick start.
+
     if Decimal not in set(map(type, values)):
         return _array(name, values, None)
     column = _array(name, [Decimal(value) if type(value) is int else value for value in values], None)

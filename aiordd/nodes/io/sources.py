@@ -14,8 +14,6 @@ from aiordd.core.dependency import OneToOneDependency
 from aiordd.core.node_state import Partition, numbered
 from aiordd.core.pacing import SLICE
 from aiordd.core.task import TaskContext
-from aiordd.formats.arrow.schemas import packed
-from aiordd.nodes.io.tables import TypedSource
 from aiordd.storage.codec import Framer, decode
 
 T = TypeVar("T")
@@ -139,12 +137,6 @@ class Collection(BuiltinNode[T]):
 
     def __getstate__(self) -> dict[str, Any]:
         return {"node_state": self.node_state, "source": self.source}
-
-
-class ArrowCollection(Collection[Any], TypedSource):
-    def __init__(self, rows: Columns, count: int) -> None:
-        super().__init__(rows, count)
-        self.schemas = [packed(rows.table.schema)]
 
 
 class Generators(BuiltinNode[T]):

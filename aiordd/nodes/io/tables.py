@@ -13,7 +13,8 @@ from aiordd.core.node import Node
 from aiordd.core.node_state import Partition
 from aiordd.core.task import TaskContext
 from aiordd.formats.arrow.conversion import table_of
-from aiordd.formats.arrow.schemas import concatenated, known_types
+from aiordd.formats.arrow.schemas import concatenated, known_types, packed
+from aiordd.nodes.io.sources import Collection
 from aiordd.nodes.unary import Unary, beside
 from aiordd.storage.codec import FRAME_BYTES
 
@@ -28,6 +29,12 @@ class TypedSource:
     def schema_passes(self) -> Sequence[FirstPass]:
         """What must run before `schemas` is known."""
         return ()
+
+
+class ArrowCollection(Collection[Any], TypedSource):
+    def __init__(self, rows: Columns, count: int) -> None:
+        super().__init__(rows, count)
+        self.schemas = [packed(rows.table.schema)]
 
 
 class TableReader(Unary[T]):
