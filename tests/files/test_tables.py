@@ -218,6 +218,15 @@ async def test_legacy_timestamps_keep_their_dates(ctx, tmp_path):
     assert await ctx.parquet_file(tmp_path / "b.parquet").to_arrow() == TYPED.select(["fine"])
 
 
+async def test_legacy_timestamps_before_1970_and_inside_other_values(inline_ctx, tmp_path):
+    """With the oldest pyarrow that is tested, the first file has negative nanoseconds."""
+    fine = pa.array([[1_700_000_000_123_456_789], None], pa.list_(pa.timestamp("ns")))
+    early = [datetime(1960, 1, 1, 12), datetime(1, 1, 1, 3), datetime(9999, 12, 31, 1), None]
+    for number, table in enumerate([pa.table({"at": early}), pa.table({"at": fine})]):
+        pq.write_table(table, path := tmp_path / f"{number}.parquet", use_deprecated_int96_timestamps=True)
+        assert await inline_ctx.parquet_file(path).collect() == table.to_pylist()
+
+
 def test_nanoseconds_survive_without_pandas(tmp_path):
     table = TYPED.select(["id", "fine"])
     pq.write_table(table, tmp_path / "in.parquet")

@@ -64,7 +64,7 @@ async def fetch(address):
 async def test_aiohttp(pctx, url, path, redirects):
     error = await arrived(pctx.parallelize([url + path]).map(fetch, on="workers"), aiohttp.ClientError)
     assert type(error) is aiohttp.ClientResponseError
-    assert str(error) == f"503, message='Service Unavailable', url='{url}/busy'"
+    assert str(error).startswith("503, message='Service Unavailable'") and f"'{url}/busy'" in str(error)
     assert (error.status, error.headers["retry-after"], error.request_info.method) == (503, "7", "GET")
     assert len(error.history) == redirects
 

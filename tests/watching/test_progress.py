@@ -26,6 +26,8 @@ async def test_bars_appear_only_for_long_jobs_in_a_terminal_and_not_in_a_service
     piped = aiordd.Context(executor="inline")
     monkeypatch.setattr(sys, "stderr", screen := Terminal())
     async with piped, aiordd.Context(workers=1) as shown, lifespan(app, executor="inline"):
+        await shown.range(3).count()  # On a busy machine, the worker's start is not brief.
+        screen.truncate(screen.seek(0))
         await shown.range(3).set_name("brief").count()
         contexts = {"piped": piped, "served": app.state.aiordd, "lengthy": shown}
         started = time.monotonic()

@@ -14,6 +14,7 @@ from aiordd.core.batches.streams import Batches
 from aiordd.core.lifetimes import finish
 from aiordd.core.task import TaskContext
 from aiordd.formats.input import FileInputFormat, FileSplit, converted
+from aiordd.formats.parquet.int96 import exact_times
 from aiordd.fs.file_errors import FileChangedError, malformed
 from aiordd.fs.filesystems import KB, MB, File
 from aiordd.fs.requests import for_each
@@ -105,7 +106,8 @@ class ParquetInputFormat(FileInputFormat[dict[str, Any]]):
         parquet = await load_parquet()
         # Not `reader.schema`, whose reference cycle would keep each file's footer until a collection.
         stored = parquet.ParquetSchema(reader.metadata)
-        legacy = [it.path for it in stored if it.physical_type == "INT96" and it.path in names]
+        paths = [it.path + "." for it in stored if it.physical_type == "INT96"]
+        legacy = [name for name in names if any(path.startswith(name + ".") for path in paths)]
         wrapping = parquet.ParquetFile(source, metadata=reader.metadata, **_READING) if legacy else None
         for index in range(reader.num_row_groups):
             group = reader.metadata.row_group(index)
@@ -141,11 +143,14 @@ def _tables(
     reader: Any, wrapping: Any, group: int, size: int, names: list[str], legacy: list[str]
 ) -> Iterator[Any]:
     fine = wrapping.iter_batches(size, [group], legacy, use_threads=False) if legacy else None
-    metadata = reader.schema_arrow.metadata
+    metadata, by_arrow = reader.schema_arrow.metadata, "parquet-cpp" in reader.metadata.created_by
     for batch in reader.iter_batches(size, [group], names, use_threads=False):
+        for name, times in zip(legacy, next(fine).columns, strict=True) if fine else ():
+            position = batch.schema.get_field_index(name)
+            times = exact_times(batch[position], times, by_arrow)
+            batch = batch.set_column(position, batch.field(position).with_type(times.type), times)
         if batch.num_rows:
-            table = arrow().Table.from_batches([batch.replace_schema_metadata(metadata)])
-            yield table if fine is None else _with_nanoseconds(table, next(fine))
+            yield arrow().Table.from_batches([batch.replace_schema_metadata(metadata)])
 
 
 async def _next_in_thread(tables: Iterator[Any]) -> Any:
@@ -163,18 +168,6 @@ def _validated(rows: Columns, some: slice) -> Any:
     part = rows[some]
     part.table.validate(full=True)
     return part
-
-
-def _with_nanoseconds(table: Any, wrapped: Any) -> Any:
-    """Puts back the nanoseconds of INT96 times, for the few writers that give them."""
-    pa = arrow()
-    for name, fine in zip(wrapped.schema.names, wrapped.columns, strict=True):
-        # This product wraps just as `fine` did.
-        coarse = pa.compute.multiply(table[name].cast(pa.int64()), 1000)
-        if pa.compute.any(pa.compute.not_equal(coarse, fine.cast(pa.int64()))).as_py():
-            table[name].cast(fine.type)  # An error if no one type can hold the column.
-            table = table.set_column(table.schema.get_field_index(name), name, fine)
-    return table
 
 
 async def _footer(file: File) -> tuple[int, bytes]:
