@@ -222,7 +222,7 @@ def _settings(value: Any) -> list[object]:
     """What shapes the records in those of aiordd's objects that a user can hold."""
     match value:
         case Broadcast():
-            return [value.value]
+            return value._versions()
         case Resource():
             return [value.factory]
         case File():

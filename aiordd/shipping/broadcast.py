@@ -15,10 +15,20 @@ class Broadcast(Generic[T_co]):
 
     def __init__(self, value: T_co) -> None:
         self.value = value
-        serialized = SerializedNode.of(value, CallSite.of_caller("broadcast"))
+        self._origin = CallSite.of_caller("broadcast")
+        serialized = SerializedNode.of(value, self._origin)
         self._block: BroadcastBlock | int = BroadcastBlock(
             serialized.data, serialized.broadcasts, serialized.reach
         )
+
+    def _versions(self) -> list[object]:
+        """The value, and the bytes that workers get if it has been edited since."""
+        if (
+            isinstance(self._block, int)
+            or SerializedNode.of(self.value, self._origin).data == self._block.data
+        ):
+            return [self.value]
+        return [self.value, self._block.data]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _received, (self._block,)

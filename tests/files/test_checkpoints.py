@@ -615,3 +615,17 @@ GOLDEN = {
 async def test_fingerprints_stay_as_they_are(inline_ctx, tmp_path, fingerprint):
     await GOLDEN[fingerprint](inline_ctx).checkpoint(tmp_path)
     assert json.loads((tmp_path / "_checkpoint.json").read_text())["work"] == fingerprint
+
+
+async def test_a_broadcast_is_compared_as_workers_got_it(pctx, tmp_path):
+    async def checkpointed(sent):
+        rates = {"rate": sent}
+        shared = pctx.broadcast(rates)
+        rates["rate"] = 9
+        rdd = pctx.range(1).map(lambda _: shared.value["rate"])
+        return await (await rdd.checkpoint(tmp_path, resume=True)).collect()
+
+    assert await checkpointed(1) == await checkpointed(1) == [1]
+    for other in (2, 9):
+        with pytest.raises(FileExistsError):
+            await checkpointed(other)
