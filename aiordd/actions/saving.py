@@ -10,6 +10,7 @@ from aiordd.core.lifetimes import finish
 from aiordd.core.node import Node
 from aiordd.driver.driver import Driver
 from aiordd.formats.commit.committer import Committer, Mode, unique_name
+from aiordd.formats.commit.earlier_output import KEEPING
 from aiordd.formats.commit.recovery import recover
 from aiordd.formats.key_value_folders import check_keys
 from aiordd.formats.output import OutputFormat, Overwrite, TableOutputFormat
@@ -76,7 +77,7 @@ async def save(
 
 async def _earlier_file(location: Location, files: Sequence[StagedFile], mode: Mode) -> File | None:
     """A file that will stay beside the new ones. The committer has checked its format."""
-    if mode not in ("append", "partitions"):
+    if mode not in KEEPING:
         return None
     replaced = {join(location.name, file.name).rpartition("/")[0] for file in files if mode == "partitions"}
     with suppress(UnfinishedOutputError):  # There is nothing but this save's own files.

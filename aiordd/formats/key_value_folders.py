@@ -11,6 +11,7 @@ from urllib.parse import quote, unquote
 from aiordd.core.batches.columns import Columns, arrow
 from aiordd.formats.arrow.schemas import packed, unpacked
 from aiordd.fs.filesystems import File
+from aiordd.fs.listing import HIDDEN
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
@@ -21,7 +22,7 @@ def check_keys(keys: Sequence[str] | None) -> list[str]:
     if isinstance(keys, str) or not all(isinstance(key, str) for key in keys or ()):
         raise TypeError(f"partition_by must be a list of column names, not {keys!r}")
     for key in keys or ():
-        if not key or key.startswith(("_", ".")) or list(keys or ()).count(key) > 1:
+        if not key or key.startswith(HIDDEN) or list(keys or ()).count(key) > 1:
             raise ValueError(
                 f"partition_by cannot have {key!r}: a name must come once, and readers skip a folder "
                 'whose name starts with "_" or "."'
