@@ -5,6 +5,8 @@ BIN := $(VENV)/bin
 LOWEST := $(VENV)-lowest
 EXTRAS := fastapi,http,otel,progress,s3
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# pip backtracks through boto3's releases for many minutes to fit s3fs, and uv does not.
+UV_INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 FILES ?=
 ARGS ?=
 
@@ -16,15 +18,14 @@ demo: $(VENV)/.base
 test: $(VENV)/.test
 	$(BIN)/pytest -q -n 2 $(ARGS)
 
-# Also needs Java 17 or later and Chromium on the PATH.
+# Also needs Java 17 or later, Chromium, nginx, PostgreSQL's server, and `unshare` with user namespaces.
 test-all: test $(VENV)/.peers
 	$(BIN)/pytest -q -m heavy $(ARGS)
 
 # Pins each dependency to its floor in pyproject.toml. Some of those have no wheels past Python 3.12.
-# It takes uv, since pip backtracks through boto3's releases for many minutes to fit an old s3fs.
 test-lowest: $(VENV)/.base
 	$(INSTALL) uv
-	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv venv --quiet --clear --python $(PYTHON) $(LOWEST)
 	grep -oE '[a-z0-9-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > $(LOWEST)/floors.txt
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraints $(LOWEST)/floors.txt \
 		--editable ".[$(EXTRAS)]" --group test
@@ -48,14 +49,14 @@ $(VENV)/.base: pyproject.toml
 	@touch $@
 
 $(VENV)/.test: $(VENV)/.base
-	$(INSTALL) "pip>=25.1"
-	$(INSTALL) --editable ".[$(EXTRAS)]" --group test
+	$(INSTALL) uv
+	$(UV_INSTALL) --editable ".[$(EXTRAS)]" --group test
 	@touch $@
 
 $(VENV)/.lint: $(VENV)/.test
-	$(INSTALL) --editable ".[ray]" --group lint
+	$(UV_INSTALL) --editable ".[ray]" --group lint
 	@touch $@
 
 $(VENV)/.peers: $(VENV)/.test
-	$(INSTALL) --editable ".[ray]" --group lint --group peers
+	$(UV_INSTALL) --editable ".[ray]" --group lint --group peers
 	@touch $@

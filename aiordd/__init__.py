@@ -1,7 +1,11 @@
 """Spark's RDD model, native to asyncio."""
 
 import importlib
+import sys
 import typing
+
+if sys.platform == "win32":
+    raise ImportError("aiordd does not support Windows. Run it under WSL or in a Linux container.")
 
 if typing.TYPE_CHECKING:
     from aiordd.public import *  # noqa: F403

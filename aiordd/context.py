@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import builtins
+import inspect
 import operator
 import os
 import random
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Never, Self, TypeVar
 
 from aiordd.actions.collecting import collect
 from aiordd.core.arguments import any_function, byte_size, whole_number
 from aiordd.core.batches.columns import Columns, is_table
+from aiordd.core.errors import ContextError
 from aiordd.core.lifetimes import finish
 from aiordd.core.node import Node
 from aiordd.driver.driver import Driver
 from aiordd.driver.env import DriverEnv
 from aiordd.driver.groups import JobGroup
+from aiordd.driver.submissions import Submission, Submissions
 from aiordd.executors.base import Executor, Settings
 from aiordd.executors.inline import InlineExecutor
+from aiordd.executors.local import DEFAULT_MEMORY, LocalExecutor, fitted_to_container
 from aiordd.executors.processes import ProcessExecutor
 from aiordd.file_sources import FileSources
 from aiordd.nodes.calls.map_partitions import MapPartitions
@@ -48,6 +52,7 @@ class Context(FileSources):
     - `workers`: how many; by default, the cores that this process may use.
     - `executor`: "processes", "inline" (no processes; for debuggers and tests), or a RayExecutor.
     - `memory`: each worker's budget, past which it spills to `scratch_dir` (by default the temporary folder).
+      By default it is 512 MB; it and `workers` are lowered to fit a container's memory limit.
     - `max_result_size`: the most that one action may bring into this process, as pickled bytes.
     - `storage_options`: passed to fsspec for every path.
     - `seed`: fixes which partition each key goes to, from run to run. By default it is random.
@@ -64,7 +69,7 @@ class Context(FileSources):
         *,
         workers: int | None = None,
         executor: Literal["processes", "inline"] | Executor = "processes",
-        memory: int | str = "512MB",
+        memory: int | str | None = None,
         max_result_size: int | str = "256MB",
         scratch_dir: str | os.PathLike[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
@@ -76,8 +81,12 @@ class Context(FileSources):
             if executor not in _EXECUTORS:
                 raise ValueError(f'executor must be "processes", "inline" or a RayExecutor, not {executor!r}')
             executor = _EXECUTORS[executor]()
+        workers = None if workers is None else whole_number("workers", workers)
+        if memory is None:
+            is_local = isinstance(executor, LocalExecutor)
+            workers, memory = fitted_to_container(workers) if is_local else (workers, DEFAULT_MEMORY)
         settings = Settings(
-            workers=None if workers is None else whole_number("workers", workers),
+            workers=workers,
             memory=byte_size("memory", memory),
             scratch_dir=None if scratch_dir is None else os.fspath(scratch_dir),
             hash_seed=random.Random(fixed_seed(seed)).randrange(1, 2**32),
@@ -87,6 +96,7 @@ class Context(FileSources):
         self._storage_options = dict(storage_options or {})
         self._monitor = Monitor(progress)
         self._driver = Driver(DriverEnv(executor, settings, self._monitor), self._storage_options)
+        self._submissions = Submissions(settings.max_result_size)
         self.default_parallelism = self._driver.env.default_parallelism
 
     async def __aenter__(self) -> Self:
@@ -100,7 +110,11 @@ class Context(FileSources):
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        await finish(self._driver.close())
+        await finish(self._close())
+
+    async def _close(self) -> None:
+        await self._submissions.close()
+        await self._driver.close()
 
     def __repr__(self) -> str:
         return f"<Context of {self.default_parallelism} workers, {type(self._driver.env.executor).__name__}>"
@@ -125,9 +139,9 @@ class Context(FileSources):
         """
         if not isinstance(node, Node):
             raise TypeError(f"from_node needs an instance of aiordd.Node, not {node!r}")
-        from aiordd.actions.fingerprints import note_own_nodes  # Late, for a quick start.
+        from aiordd.actions import own_nodes  # Late, for a quick start.
 
-        note_own_nodes(node)
+        own_nodes.watch(node)
         return RDD(self._driver, node)
 
     def parallelize(self, c: Iterable[T], num_slices: int | None = None) -> RDD[T]:
@@ -195,12 +209,16 @@ class Context(FileSources):
         return self._source(union, *nodes)
 
     def from_generators(
-        self, functions: Iterable[Callable[[], AsyncIterator[T]]], *, replayable: bool = False
+        self,
+        functions: Iterable[Callable[[], AsyncIterator[T]]],
+        *,
+        replayable: bool = False,
+        concurrency: int | None = None,
     ) -> RDD[T]:
         """One partition for each function, which returns an async generator. They run on this loop.
 
         Each action calls the functions anew. After a fault they are called again only if `replayable`;
-        otherwise the job fails.
+        otherwise the job fails. An action has them all open at once, or at most `concurrency` of them.
 
         >>> async def ticks():
         ...     while True:
@@ -213,7 +231,10 @@ class Context(FileSources):
         listed = list(functions)
         for function in listed:
             any_function("each of from_generators' functions (not yet called)", function)
-        return self._source(Generators(listed, replayable), listed)
+        node = Generators(listed, replayable)
+        if concurrency is not None:
+            node.max_width = whole_number("concurrency", concurrency)
+        return self._source(node, listed)
 
     async def run_job(
         self,
@@ -227,6 +248,38 @@ class Context(FileSources):
         [1, 9]
         """
         return await rdd._act(collect, MapPartitions(node_of(rdd, self._driver), partition_func), partitions)
+
+    def submit(self, awaitable: Awaitable[T], name: str | None = None) -> Submission[T]:
+        """Runs an action, or a coroutine of yours, in the background. It outlives the request that starts it.
+
+        Its result or error is kept for an hour, for `submission` to find by id.
+
+        >>> ticket = ctx.submit(ctx.range(5).sum(), name="total").id
+        >>> await ctx.submission(ticket)
+        10
+        """
+        try:
+            self._driver.check_usable()
+        except ContextError:
+            if inspect.iscoroutine(awaitable):
+                awaitable.close()
+            raise
+        return self._submissions.start(awaitable, name)
+
+    def submission(self, id: str) -> Submission[Any]:
+        """The submission with this id. A KeyError if there is none, or it is no longer kept.
+
+        >>> ctx.submission(ctx.submit(ctx.range(5).sum()).id).state
+        'running'
+        """
+        if id not in self._submissions.by_id:
+            raise KeyError("no submission has this id; it may have expired, or be another process's")
+        return self._submissions.by_id[id]
+
+    @property
+    def submissions(self) -> list[Submission[Any]]:
+        """The submissions that are running or kept, oldest first."""
+        return list(self._submissions.by_id.values())
 
     def broadcast(self, value: T) -> Broadcast[T]:
         """Pickles `value` now, and sends it to each worker once. Functions read it as `.value`.

@@ -1,4 +1,4 @@
-"""The methods of a Context that read files."""
+"""The methods of a Context that read files. They import their formats late, for a quick start."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,27 +8,18 @@ from aiordd.core.arguments import whole_number
 from aiordd.core.lifetimes import finish
 from aiordd.core.node import Node
 from aiordd.core.skipping import ErrorPolicy, OnError
-from aiordd.formats.binary import BinaryFilesInputFormat, FixedLengthInputFormat, WholeTextInputFormat
-from aiordd.formats.checkpoints import classes_of_main
-from aiordd.formats.commit.recovery import recover
-from aiordd.formats.csv.dialect import Dialect
-from aiordd.formats.csv.reader import Converters, CsvInputFormat
-from aiordd.formats.hadoop.sequence_reader import SequenceInputFormat
+from aiordd.driver.driver import Driver
+from aiordd.executors.local import LocalExecutor
+from aiordd.formats.csv import Converters
 from aiordd.formats.input import MAX_RECORD_SIZE, InputFormat
-from aiordd.formats.json_lines import JsonLinesInputFormat
-from aiordd.formats.msgpack_records import MsgpackInputFormat
-from aiordd.formats.parquet.reader import ParquetInputFormat
-from aiordd.formats.pickles import PickleInputFormat
 from aiordd.formats.text import TextInputFormat
 from aiordd.fs.addresses import Address, PathLike, StorageOptions
-from aiordd.nodes.io.checkpointed import CheckpointNode
-from aiordd.nodes.io.files import FilesNode
-from aiordd.nodes.io.parquet_files import ParquetFiles
+from aiordd.nodes.io.uploads import Readable, Upload
 from aiordd.rdd import RDD
 
 T = TypeVar("T")
 
-Paths: TypeAlias = PathLike | Iterable[PathLike]
+Paths: TypeAlias = PathLike | Readable | Iterable[PathLike | Readable]
 
 
 class FileOptions(TypedDict, total=False):
@@ -47,6 +38,10 @@ class _TextOptions(FileOptions, total=False):
     max_record_size: int | str
 
 
+def _is_open_file(path: object) -> bool:
+    return hasattr(path, "read") and not isinstance(path, os.PathLike)
+
+
 def _reading(rdd: RDD[T], *settings: object) -> RDD[T]:
     """Adds the settings that shape a built-in reader's records to what a checkpoint knows the RDD by."""
     node_state = rdd.node.node_state
@@ -58,11 +53,21 @@ class FileSources:
     """A part of Context. Each method checks its arguments and builds a node; none reads data."""
 
     default_parallelism: int
+    _driver: Driver
     _storage_options: Mapping[str, Any]
 
     def _source(self, node: Node[T], *arguments: object) -> RDD[T]:
         """The RDD of a new node, which a checkpoint knows by the method's name and `arguments`."""
         raise NotImplementedError
+
+    def _address(self, path: Any, storage_options: StorageOptions | None) -> Address:
+        if not _is_open_file(path):
+            return Address(path, self._storage_options, storage_options)
+        env = self._driver.env
+        # A cluster's workers cannot see this machine's copy.
+        if isinstance(env.executor, LocalExecutor):
+            return Upload(path, env.resources, env.settings.scratch_dir, on_loop=False)
+        return Upload(path, env.resources, None, on_loop=True)
 
     @overload
     def hadoop_file(
@@ -98,19 +103,23 @@ class FileSources:
     ) -> RDD[Any]:
         """Reads files through any InputFormat. The other file sources take these options too.
 
-        `path` is a file, a folder, a glob or a URL, or a list of them. It is listed once, at the first
-        action. `with_path` gives `(path, record)` pairs.
+        `path` is a file, a folder, a glob, a URL, an `UploadFile` or a binary file object, or a list of them.
+        It is listed once, at the first action. `with_path` gives `(path, record)` pairs.
 
         >>> await ctx.range(2).save_as_text_file("two")
         >>> await ctx.hadoop_file("two/part-*", aiordd.formats.TextInputFormat()).collect()
         ['0', '1']
         """
+        from aiordd.formats.parquet.reader import ParquetInputFormat
+        from aiordd.nodes.io.files import FilesNode
+        from aiordd.nodes.io.parquet_files import ParquetFiles
+
         if not isinstance(input_format, InputFormat):
             raise TypeError(f"input_format must be an instance of an InputFormat, not {input_format!r}")
         many = isinstance(path, Iterable) and not isinstance(path, str | bytes | os.PathLike)
-        given: Any = path if many else [path]
+        given: Any = path if many and not _is_open_file(path) else [path]
         paths = list(given)
-        addresses = [Address(each, self._storage_options, storage_options) for each in paths]
+        addresses = [self._address(each, storage_options) for each in paths]
         node: Node[Any] = (ParquetFiles if isinstance(input_format, ParquetInputFormat) else FilesNode)(
             addresses,
             input_format,
@@ -122,7 +131,8 @@ class FileSources:
             with_path=with_path,
         )
         # An address is shown without its query, which may be all that tells two URLs apart.
-        names = [(str(a), os.fspath(p).partition("?")[2]) for a, p in zip(addresses, paths, strict=True)]
+        queries = ["" if _is_open_file(each) else os.fspath(each).partition("?")[2] for each in paths]
+        names = list(zip(map(str, addresses), queries, strict=True))
         options = with_path, recursive, ignore_empty_splits
         return self._source(node, names, input_format, min_partitions, *options)
 
@@ -184,6 +194,8 @@ class FileSources:
         >>> await ctx.json_lines("events").collect()
         [{'id': 1}, [2]]
         """
+        from aiordd.formats.json_lines import JsonLinesInputFormat
+
         values = JsonLinesInputFormat(ErrorPolicy(on_error, max_errors), encoding, errors, max_record_size)
         rdd = self.hadoop_file(path, values, min_partitions, with_path=with_path, **options)
         return _reading(rdd, encoding, errors, on_error == "raise")
@@ -218,6 +230,9 @@ class FileSources:
         >>> await ctx.csv_file("cities", converters={"id": int}).collect()
         [{'id': 1, 'city': 'Oslo'}]
         """
+        from aiordd.formats.csv.dialect import Dialect
+        from aiordd.formats.csv.reader import CsvInputFormat
+
         rows = CsvInputFormat(
             ErrorPolicy(on_error, max_errors),
             Dialect(delimiter, quote, escape),
@@ -249,6 +264,8 @@ class FileSources:
         >>> await ctx.whole_text_files("notes").values().collect()
         ['0\\n1\\n']
         """
+        from aiordd.formats.binary import WholeTextInputFormat
+
         texts = WholeTextInputFormat(encoding, errors, max_record_size)
         return _reading(self.hadoop_file(path, texts, min_partitions, **options), encoding, errors)
 
@@ -267,6 +284,8 @@ class FileSources:
         >>> await ctx.binary_files("blobs").values().collect()
         [b'hi\\n']
         """
+        from aiordd.formats.binary import BinaryFilesInputFormat
+
         contents = BinaryFilesInputFormat(decompress, max_record_size)
         return _reading(self.hadoop_file(path, contents, min_partitions, **options), decompress)
 
@@ -286,6 +305,8 @@ class FileSources:
         >>> await ctx.binary_records("fixed", 2).collect()
         [b'ab', b'c\\n']
         """
+        from aiordd.formats.binary import FixedLengthInputFormat
+
         records = FixedLengthInputFormat(record_length, max_record_size)
         rdd = self.hadoop_file(path, records, min_partitions, with_path=with_path, **options)
         return _reading(rdd, record_length)
@@ -307,6 +328,8 @@ class FileSources:
         >>> await ctx.parquet_file("places", columns=["city"]).collect()
         [{'city': 'Oslo'}]
         """
+        from aiordd.formats.parquet.reader import ParquetInputFormat
+
         rows = ParquetInputFormat(columns)
         rdd = self.hadoop_file(path, rows, min_partitions, with_path=with_path, **options)
         return _reading(rdd, None if columns is None else list(columns))
@@ -326,6 +349,8 @@ class FileSources:
         >>> await ctx.msgpack_file("values").collect()
         [[1, 'a']]
         """
+        from aiordd.formats.msgpack_records import MsgpackInputFormat
+
         values = MsgpackInputFormat(max_record_size)
         return self.hadoop_file(path, values, min_partitions, with_path=with_path, **options)
 
@@ -344,6 +369,8 @@ class FileSources:
         >>> await ctx.pickle_file("sets").collect()
         [{1, 2}]
         """
+        from aiordd.formats.pickles import PickleInputFormat
+
         records = PickleInputFormat(max_record_size)
         return self.hadoop_file(path, records, min_partitions, with_path=with_path, **options)
 
@@ -362,6 +389,8 @@ class FileSources:
         >>> await ctx.sequence_file("names").collect()
         [(1, 'one')]
         """
+        from aiordd.formats.hadoop.sequence_reader import SequenceInputFormat
+
         pairs = SequenceInputFormat(max_record_size)
         return self.hadoop_file(path, pairs, min_partitions, with_path=with_path, **options)
 
@@ -372,6 +401,9 @@ class FileSources:
         >>> await ctx.checkpoint_file("kept").glom().collect()
         [[0, 1], [2, 3]]
         """
+        from aiordd.formats.checkpoints import classes_of_main
+        from aiordd.nodes.io.checkpointed import CheckpointNode
+
         address = Address(path, self._storage_options, storage_options)
         return self._source(CheckpointNode(address, classes_of_main()), str(address))
 
@@ -384,4 +416,6 @@ class FileSources:
         >>> await ctx.recover_output("whole")
         False
         """
+        from aiordd.formats.commit.recovery import recover
+
         return await finish(recover(await Address(path, self._storage_options, storage_options).locate()))

@@ -4,6 +4,7 @@ import typing as _typing
 
 from aiordd.actions.statistics import Stats as Stats
 from aiordd.actions.streaming import RecordStream as RecordStream
+from aiordd.actions.streaming import WindowStream as WindowStream
 from aiordd.context import Context as Context
 from aiordd.core.dependency import Aggregator as Aggregator
 from aiordd.core.dependency import KeyOrdering as KeyOrdering
@@ -32,6 +33,7 @@ from aiordd.core.task import InputFile as InputFile
 from aiordd.core.task import Metrics as Metrics
 from aiordd.core.task import TaskContext as TaskContext
 from aiordd.driver.groups import JobGroup as JobGroup
+from aiordd.driver.submissions import Submission as Submission
 from aiordd.executors.ray.executor import RayExecutor as RayExecutor
 from aiordd.formats import File as File
 from aiordd.formats import FileChangedError as FileChangedError
@@ -43,8 +45,12 @@ from aiordd.formats import OutputFormat as OutputFormat
 from aiordd.formats import TextInputFormat as TextInputFormat
 from aiordd.formats import UnfinishedOutputError as UnfinishedOutputError
 from aiordd.nodes.calls.limit import Limit as Limit
+from aiordd.nodes.calls.limit import RetryAfter as RetryAfter
+from aiordd.nodes.calls.memo.errors import MemoError as MemoError
+from aiordd.nodes.calls.memo.memo import Memo as Memo
 from aiordd.nodes.narrow.piped import PipeError as PipeError
 from aiordd.rdd import RDD as RDD
+from aiordd.rdd.windows import Window as Window
 from aiordd.shipping.accumulator import Accumulator as Accumulator
 from aiordd.shipping.broadcast import Broadcast as Broadcast
 from aiordd.shipping.resource import Resource as Resource
@@ -52,6 +58,7 @@ from aiordd.shipping.resource import resource as resource
 from aiordd.watching.events import Event as Event
 from aiordd.watching.events import EventStream as EventStream
 from aiordd.watching.info import Failure as Failure
+from aiordd.watching.info import FeedInfo as FeedInfo
 from aiordd.watching.info import JobInfo as JobInfo
 from aiordd.watching.info import StageInfo as StageInfo
 from aiordd.watching.info import StepInfo as StepInfo

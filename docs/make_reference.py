@@ -16,7 +16,20 @@ WIDTH = 110
 PUBLIC = {name: getattr(module, name) for module in (aiordd, aiordd.fastapi) for name in module.__all__}
 # A name that is in no list goes into the last section.
 SECTIONS = {
-    "Running jobs": ["Context", "RDD", "RecordStream", "Stats", "JobGroup", "Limit", "RayExecutor"],
+    "Running jobs": [
+        "Context",
+        "RDD",
+        "RecordStream",
+        "WindowStream",
+        "Window",
+        "Stats",
+        "JobGroup",
+        "Submission",
+        "Limit",
+        "RetryAfter",
+        "Memo",
+        "RayExecutor",
+    ],
     "Shared state": ["Broadcast", "Accumulator", "resource", "Resource"],
     "In aiordd.fastapi": aiordd.fastapi.__all__,
     "Watching": [*(name for name in PUBLIC if re.search("Info$|^Event", name)), "Failure", "Metrics"],
@@ -26,7 +39,16 @@ SECTIONS = {
 SECTIONS["Nodes"] = sorted(set(PUBLIC).difference(*SECTIONS.values()))
 
 # Users get these from the engine, and never call the class.
-MADE_BY_ENGINE = {"RDD", "RecordStream", "JobGroup", "TaskContext", "EventStream", *SECTIONS["Shared state"]}
+MADE_BY_ENGINE = {
+    "Submission",
+    "RDD",
+    "RecordStream",
+    "WindowStream",
+    "JobGroup",
+    "TaskContext",
+    "EventStream",
+    *SECTIONS["Shared state"],
+}
 # Members that only the engine uses.
 INTERNAL = {
     "locate",
@@ -40,7 +62,16 @@ INTERNAL = {
     "stalls",
     "attach_call_site",
 }
-INTERNAL |= {"skip", "system", "content", "squares", "frames", "opening", "map_side_aggregator"}
+INTERNAL |= {
+    "record_files",
+    "skip",
+    "system",
+    "content",
+    "squares",
+    "frames",
+    "opening",
+    "map_side_aggregator",
+}
 # These have no docstring to read.
 ALIASES = {"ContextDep": "Annotate a handler's parameter with it to get the app's Context."}
 

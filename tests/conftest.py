@@ -1,9 +1,11 @@
+import math
 import os
 import sys
 from contextlib import AsyncExitStack
 
 import pytest
 from cluster.local_cluster import local_cluster
+from cluster.placing import all_at_once, context_on
 
 import aiordd
 
@@ -34,10 +36,12 @@ def ray_cluster():
 
 @pytest.fixture(scope="session")
 async def ray_ctx(ray_cluster):
-    context = aiordd.Context(executor=aiordd.RayExecutor(ray_cluster.address), progress=False)
+    """It keeps a worker on each node, and leaves the CPUs to other tests' contexts."""
+    context = context_on(ray_cluster, resources={"CPU": 0, "seat": 1}, idle_timeout=math.inf)
     async with AsyncExitStack() as stack:
         with ray_cluster.environment():
             await stack.enter_async_context(context)
+        await all_at_once(context, 2)
         yield context
 
 

@@ -41,11 +41,14 @@ async def test_docstring(pctx, test, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-async def test_page(pctx, page, tmp_path, monkeypatch):
+async def test_page(pctx, page, tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"ctx": pctx, "aiordd": aiordd, "__name__": "__main__"}
     text = page.read_text()
     blocks = list(re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
     assert blocks
     for block in blocks:
-        await run("\n" * text.count("\n", 0, block.start(1)) + block[1], str(page), "exec", namespace)
+        # In a file of its own, since only a function whose source can be read runs on columns.
+        script = tmp_path_factory.mktemp("example") / f"{page.name}.py"
+        script.write_text(source := "\n" * text.count("\n", 0, block.start(1)) + block[1])
+        await run(source, str(script), "exec", namespace)

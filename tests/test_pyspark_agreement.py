@@ -3,10 +3,12 @@
 import dataclasses
 import inspect
 import math
+import sys
 from collections import Counter
 from operator import add, itemgetter
 
 import pytest
+from probes import until
 
 import aiordd
 
@@ -249,6 +251,33 @@ def shared_methods():
         for name, method in inspect.getmembers(ours, inspect.isfunction):
             if name[0] != "_" and spelling(name) in methods:
                 yield name, method, methods[spelling(name)]
+
+
+async def test_only_aiordd_computes_ahead_of_an_iterator(pctx, spark, tmp_path):
+    def marking(engine):
+        return lambda n: (tmp_path / f"{engine} {n}").touch()
+
+    theirs = spark.parallelize(range(8), 8).map(marking("spark")).toLocalIterator()
+    next(theirs)
+    async with pctx.range(8, num_slices=8).map(marking("aiordd")).stream() as ours:
+        await anext(ours)
+        await until((tmp_path / "aiordd 1").exists)
+    assert {path.name for path in tmp_path.glob("spark *")} == {"spark 0"}
+    assert len(list(theirs)) == 7
+
+
+async def test_a_zip_of_unequal_partitions_fails_later_than_in_pyspark(pctx, spark):
+    with pytest.raises(ValueError, match="same number of partitions"):
+        spark.parallelize(range(6), 2).zip(spark.parallelize(range(6), 3))
+    ours = pctx.range(6, num_slices=2).zip(pctx.range(6, num_slices=3))
+    with pytest.raises(ValueError, match="same number of partitions"):
+        await ours.count()
+
+
+async def test_only_pyspark_refuses_a_huge_sample(pctx, spark):
+    with pytest.raises(ValueError, match="Sample size"):
+        spark.parallelize(range(3)).takeSample(False, sys.maxsize)
+    assert sorted(await pctx.range(3).take_sample(False, sys.maxsize)) == [0, 1, 2]
 
 
 def test_every_shared_operation_is_compared():

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from operator import add
 from typing import TypeGuard, assert_type
 
+from fastapi import UploadFile
+
 import aiordd
 from aiordd import RDD
+from aiordd.fastapi import lifespan
 
 
 @dataclass(frozen=True)
@@ -104,9 +107,21 @@ async def actions(ctx: aiordd.Context, cents: RDD[tuple[str, int]]) -> None:
         assert_type(name, str)
     async with cents.values().stream() as numbers:
         assert_type(await anext(numbers), int)
+    async with cents.windows(60, time=lambda pair: pair[1]) as windows:
+        assert_type((await anext(windows)).records, RDD[tuple[str, int]])
+
+
+async def services(ctx: aiordd.Context, upload: UploadFile) -> None:
+    with open("orders", "rb") as file:
+        assert_type(ctx.text_file([upload, file, "more"]), RDD[str])
+    orders = ctx.range(3).map(fetch, memo=aiordd.Memo("calls.db", "v1"), retries=1, retry_on=lambda e: e.args)
+    await orders.foreach_batch(lambda batch: assert_type(batch, list[Order]), 10, max_wait=1)
+    assert_type(await ctx.submit(orders.collect()), list[Order])
+    lifespan(workers=2)
 
 
 async def mistakes(words: RDD[str]) -> None:
+    lifespan(wrkers=2)  # type: ignore
     words.reduce_by_key(add)  # type: ignore
     words.map(fetch)  # type: ignore
     words.map(len, concurrency="many")  # type: ignore

@@ -19,7 +19,8 @@ from aiordd.core.node import Node
 from aiordd.core.partitioner import HashPartitioner
 from aiordd.driver.driver import Driver
 from aiordd.formats.checkpoints import VERSION, CheckpointOutputFormat, read_manifest
-from aiordd.formats.commit.committer import MANIFEST, Committer, part_name, unique_name
+from aiordd.formats.commit.committer import Committer, part_name, unique_name
+from aiordd.formats.commit.earlier_output import MANIFEST
 from aiordd.formats.commit.recovery import recover
 from aiordd.fs.addresses import Address
 from aiordd.fs.filesystems import Location, join

@@ -4,16 +4,20 @@ import asyncio
 import copy
 import heapq
 import math
+from array import array
+from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
 from itertools import accumulate, islice
 from operator import itemgetter
 from typing import Any
 
 from aiordd.actions.partials import Best, Folded, Head
-from aiordd.core.batches.columns import arrow
+from aiordd.core.batches.arrays import load_arrow
 from aiordd.core.batches.pairs import as_pair
 from aiordd.core.batches.sharing import shared
 from aiordd.core.batches.streams import Batches
+from aiordd.core.batches.vector import picked
 from aiordd.core.builtin_node import traits
 from aiordd.core.errors import DataLostError, ResultTooLargeError, WorkerLostError, other_records
 from aiordd.core.keys import dict_keys, original_keys
@@ -42,7 +46,7 @@ async def collect(action: Action, node: Node[Any], partitions: Sequence[int] | N
 
 
 async def to_arrow(action: Action, node: Node[Any], schema: Any) -> Any:
-    await asyncio.to_thread(arrow)
+    await load_arrow()
     tables = Tables(node, schema)
     if parts := await collect(action, tables):
         return await asyncio.to_thread(concatenated, [part.table for part in parts])
@@ -50,7 +54,7 @@ async def to_arrow(action: Action, node: Node[Any], schema: Any) -> Any:
 
 
 async def count(action: Action, node: Node[Any]) -> int:
-    return sum(await collect(action, Count(node)))
+    return sum(await collect(action, Count(node, by_partition=False)))
 
 
 async def take(action: Action, node: Node[Any], wanted: int) -> list[Any]:
@@ -107,9 +111,23 @@ async def reduce(action: Action, node: Node[Any], merge: Merge, depth: int) -> A
 
 async def aggregate(action: Action, node: Node[Any], zero: Any, add: Merge, merge: Merge, depth: int) -> Any:
     start = copy.deepcopy(zero)
+    action.expect(merge=merge)
     return await merge_all(
         action, merge, [start, *await _partials(action, Folded(node, add, zero), merge, depth)]
     )
+
+
+def _updated(table: dict[Any, Any], pairs: Sequence[Any]) -> bool:
+    """Adds tuples at once, and checks only the new keys. False, with none of those kept, if in doubt."""
+    size = len(table)
+    with suppress(TypeError, ValueError):
+        if set(map(type, pairs)) == {tuple}:
+            table.update(pairs)
+            if dict_keys(new := list(islice(reversed(table), len(table) - size))) is new:
+                return True
+    while len(table) > size:
+        table.popitem()
+    return False
 
 
 async def as_dict(action: Action, node: Node[Any], merge: Merge | None) -> dict[Any, Any]:
@@ -119,11 +137,12 @@ async def as_dict(action: Action, node: Node[Any], merge: Merge | None) -> dict[
     for batch in (batch for batches in await action.batches(node) for batch in batches):
         for start in range(0, len(batch), _MERGED_AT_ONCE):
             pairs = batch[start : start + _MERGED_AT_ONCE]
-            originals = [key for key, _ in map(as_pair, pairs)]
-            keys = dict_keys(originals)
-            has_nan |= keys is not originals
-            for key, (_, value) in zip(keys, pairs, strict=True):
-                table[key] = merge(table[key], value) if merge and key in table else value
+            if merge or not _updated(table, pairs):
+                originals = [key for key, _ in map(as_pair, pairs)]
+                keys = dict_keys(originals)
+                has_nan |= keys is not originals
+                for key, (_, value) in zip(keys, pairs, strict=True):
+                    table[key] = merge(table[key], value) if merge and key in table else value
             await action.env.pacer.pause()
     return dict(zip(original_keys(table), table.values(), strict=True)) if has_nan else table
 
@@ -144,20 +163,20 @@ async def ranked(
 
 
 class _Picks(Unary[Any]):
-    def __init__(self, parent: Node[Any], positions: list[list[int]], sizes: list[int]) -> None:
+    def __init__(self, parent: Node[Any], positions: Sequence[Sequence[int]], sizes: list[int]) -> None:
         super().__init__(parent)
         self.sizes = sizes
         self.positions = positions
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Any]:
-        pending, seen = self.positions[split.index][::-1], 0
-        async with self.read(split, task) as batches:
+        pending, seen = sorted(self.positions[split.index], reverse=True), 0
+        async with self.read_with_vectors(split, task) as batches:
             async for batch in batches:
-                picked = []
+                chosen = []
                 while pending and pending[-1] < seen + len(batch):
-                    picked.append(batch[pending.pop() - seen])
+                    chosen.append(pending.pop() - seen)
                 seen += len(batch)
-                yield shared(picked)
+                yield shared(list(picked(batch, chosen)))
         if seen != self.sizes[split.index]:
             raise other_records("take_sample")
 
@@ -167,19 +186,20 @@ async def take_sample(action: Action, node: Node[Any], replace: bool, wanted: in
     sizes = await collect(action, Count(node)) if wanted else []
     if not (total := sum(sizes)):
         return []
-    rng = generator(seed, -1)
-    drawn = sorted(
-        rng.choices(range(total), k=wanted) if replace else rng.sample(range(total), min(wanted, total))
-    )
-    positions: list[list[int]] = [[] for _ in sizes]
-    starts, partition = [0, *accumulate(sizes)], 0
-    for position in drawn:
-        while position >= starts[partition + 1]:
-            partition += 1
-        positions[partition].append(position - starts[partition])
+    if (count := wanted if replace else min(wanted, total)) > action.env.settings.max_result_size:
+        raise ResultTooLargeError(
+            f"a sample of {count:,} records would be over max_result_size. Stream or save rdd.sample(...)."
+        )
+    rng, starts = generator(seed, -1), [0, *accumulate(sizes)]
+    distinct = [] if replace else await asyncio.to_thread(rng.sample, range(total), count)
+    positions = [array("q") for _ in sizes]
+    async for some in action.env.pacer.portions(distinct or range(count)):
+        for position in rng.choices(range(total), k=len(some)) if replace else some:
+            partition = bisect_right(starts, position) - 1
+            positions[partition].append(position - starts[partition])
     picks = _Picks(node, positions, sizes)
     sample = await collect(action, picks, [n for n, some in enumerate(positions) if some])
-    rng.shuffle(sample)
+    await asyncio.to_thread(rng.shuffle, sample)
     return sample
 
 

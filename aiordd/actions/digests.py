@@ -70,7 +70,7 @@ def is_engines(kind: type | FunctionType) -> bool:
 
 
 class Digest:
-    """Sums up what it is given in `hex`. On the way it notes file `sources` and the application's `classes`.
+    """Sums up what it is given in `hex`. It notes file `sources`, and the user's `classes` and `own_nodes`.
 
     A node counts as the call that made it: the method's name and `NodeState.arguments`, parents included.
     """
@@ -86,6 +86,7 @@ class Digest:
         self._modules: dict[ModuleType, set[str]] = {}
         self.sources: list[FilesNode[Any] | CheckpointNode[Any]] = []
         self.classes: list[type] = []
+        self.own_nodes: list[Node[Any]] = []
 
     @property
     def hex(self) -> str:
@@ -140,6 +141,8 @@ class Digest:
             self.sources.append(node)
         if isinstance(node, CheckpointNode):
             self.classes += node.classes
+        if not is_engines(type(node)):
+            self.own_nodes.append(node)
         outer, self._origin = self._origin, node.node_state.origin
         arguments = node.node_state.arguments
         yield self._origin.name if is_engines(type(node)) else None

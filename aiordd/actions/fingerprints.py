@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import copy
-import dis
-import inspect
 from collections.abc import Sequence
-from types import FunctionType
 from typing import Any
 
+from aiordd.actions import own_nodes
 from aiordd.actions.digests import Digest, is_engines
 from aiordd.core.dependency import NarrowDependency, ShuffleDependency
-from aiordd.core.lineage import dependencies_of, parents_first, parents_of
+from aiordd.core.lineage import dependencies_of, parents_first
 from aiordd.core.node import Node
 from aiordd.driver.driver import Driver
 from aiordd.fs.filesystems import File
@@ -20,54 +17,24 @@ from aiordd.nodes.narrow.sampling import Band, Resample, SampleByKey
 from aiordd.planner.rules.keep_unrepeatable import step_may_differ
 from aiordd.shipping.serialized_node import SerializedNode
 
-# What a node's `prepare` may fill in place.
-_FILLED = (list, dict, set)
-
-
-def note_own_nodes(root: Node[Any]) -> None:
-    """Takes a user's nodes' attributes as their arguments, before `prepare` or `get_partitions` adds any."""
-    for node in parents_first(root, lambda node: () if is_engines(type(node)) else parents_of(node)):
-        _note(node)
-
-
-def _note(node: Node[Any]) -> None:
-    if is_engines(type(node)):
-        return
-    node_state = node.node_state
-    if node_state.arguments is None or (node_state.partitions is None and node_state.prepared is None):
-        node_state.arguments = type(node), _attributes(node), *dependencies_of(node)
-    else:  # It has been used. An attribute that none of its methods sets was set by the user.
-        methods = [m for kind in type(node).__mro__ for n, m in vars(kind).items() if n != "__init__"]
-        own = {name for m in methods if type(m) is FunctionType for name in _set_by(inspect.unwrap(m))}
-        for name, value in _attributes(node).items():
-            if name in node_state.arguments[1] and name not in own and not isinstance(value, _FILLED):
-                node_state.arguments[1][name] = value
-
-
-def _set_by(method: FunctionType) -> list[str]:
-    return [op.argval for op in dis.get_instructions(method) if op.opname == "STORE_ATTR"]
-
-
-def _attributes(node: Node[Any]) -> dict[str, object]:
-    skipped = {"node_state", "dependencies"}
-    # A parent read back from a checkpoint may have lost its partitioner.
-    if any(node.partitioner is parent.partitioner for parent in parents_of(node)):
-        skipped.add("partitioner")
-    values = {name: vars(node)[name] for name in sorted(vars(node).keys() - skipped)}
-    return {name: copy.copy(v) if isinstance(v, _FILLED) else v for name, v in values.items()}
-
 
 async def of_work(root: Node[Any]) -> Digest:
     """What the user asked for: the steps, their code and their values. It runs no job and lists no file."""
     import decimal
 
-    for node in parents_first(root):
-        _note(node)  # Again, for attributes that were set after `from_node`.
     context = decimal.getcontext()
     traps = sorted(signal.__name__ for signal, is_set in context.traps.items() if is_set)
-    digest = Digest()
-    await digest.add(root, context.prec, context.rounding, context.Emin, context.Emax, context.clamp, *traps)
-    return digest
+    settings = context.prec, context.rounding, context.Emin, context.Emax, context.clamp, *traps
+    own = [node for node in parents_first(root) if not is_engines(type(node))]
+    refreshed: set[int] = set()
+    while True:  # Again only if a function has captured an RDD with more of the user's own nodes.
+        for node in own:
+            await own_nodes.refresh(node)
+            refreshed.add(id(node))
+        digest = Digest()
+        await digest.add(root, *settings)
+        if not (own := [node for node in digest.own_nodes if id(node) not in refreshed]):
+            return digest
 
 
 async def of_files(files: Sequence[File]) -> str:
@@ -115,6 +82,6 @@ async def of_partitions(driver: Driver, root: Node[Any], work: str, outdated: li
         if isinstance(node, Band | Resample | SampleByKey):
             await digest.add(node.seed)
         elif not is_engines(type(node)):
-            await digest.add(_attributes(node))
+            await digest.add(own_nodes.attributes(node))
         await digest.add(*node.node_state.partitions or ())
     return digest.hex

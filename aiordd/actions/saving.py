@@ -2,23 +2,20 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import chain
 from typing import Any
 
 from aiordd.core.lifetimes import finish
 from aiordd.core.node import Node
 from aiordd.driver.driver import Driver
-from aiordd.formats.commit.committer import Committer, Mode, unique_name
-from aiordd.formats.commit.earlier_output import KEEPING
+from aiordd.formats.commit.committer import Committer, unique_name
+from aiordd.formats.commit.earlier_output import Mode
 from aiordd.formats.commit.recovery import recover
 from aiordd.formats.key_value_folders import check_keys
 from aiordd.formats.output import OutputFormat, Overwrite, TableOutputFormat
 from aiordd.fs.addresses import Address
 from aiordd.fs.compression import codec_named, codec_of
-from aiordd.fs.file_errors import UnfinishedOutputError
-from aiordd.fs.filesystems import File, Location, join
-from aiordd.fs.listing import list_files
+from aiordd.fs.filesystems import File
 from aiordd.nodes.io.saving import PartWriter, RewriteNode, SaveNode, SchemaNode, StagedFile, placed_at
 
 
@@ -68,23 +65,11 @@ async def save(
         files = list(chain.from_iterable(await driver.run(placed_at(saving, address))))
         if isinstance(output_format, TableOutputFormat):
             output_format.source_schemas = saving.source_schemas
-            earlier = await _earlier_file(location, files, mode)
+            earlier = await committer.earlier_file(file.name for file in files)
             # A file of no rows has no place beside other output, or among folders.
             if files or not (keys or earlier):
                 files += await _in_one_schema(driver, address, writer, output_format, files, earlier)
         await finish(committer.commit({file.name: file.staged for file in files}))
-
-
-async def _earlier_file(location: Location, files: Sequence[StagedFile], mode: Mode) -> File | None:
-    """A file that will stay beside the new ones. The committer has checked its format."""
-    if mode not in KEEPING:
-        return None
-    replaced = {join(location.name, file.name).rpartition("/")[0] for file in files if mode == "partitions"}
-    with suppress(UnfinishedOutputError):  # There is nothing but this save's own files.
-        for file in await list_files(location, recursive=True) or ():
-            if file.name.rpartition("/")[0] not in replaced:
-                return file
-    return None
 
 
 async def _in_one_schema(

@@ -9,7 +9,8 @@ from types import CodeType
 from typing import Any
 
 from aiordd.compiler.expressions import Expression, Function, Operation, Scope, Variable, constant, walk
-from aiordd.compiler.source import Body, body_of
+from aiordd.compiler.source import Body, body_of, loop_names
+from aiordd.shipping.functions import names_in
 
 _A, _B = Variable("argument", "a"), Variable("argument", "b")
 _OF_TWO: list[tuple[Any, Expression]] = [
@@ -33,16 +34,15 @@ def analyse(function: Any, arity: int, *, reads_source: bool) -> Function | None
     if not reads_source or (body := body_of(function, arity)) is None:
         return None
     code = function.__code__
-    return _function(body, code, frozenset(function.__globals__.keys() & code.co_names))
+    return _function(body, code, frozenset(function.__globals__.keys() & names_in(code)))
 
 
 @functools.lru_cache(maxsize=512)
 def _function(body: Body, code: CodeType, in_module: frozenset[str]) -> Function | None:
-    scopes: dict[str, Scope] = {name: "global" if name in in_module else "builtin" for name in code.co_names}
+    scopes: dict[str, Scope] = dict.fromkeys(in_module, "global")
     scopes |= dict.fromkeys(code.co_freevars, "cell")
-    scopes |= {
-        name: "argument" if n < code.co_argcount else "local" for n, name in enumerate(code.co_varnames)
-    }
+    scopes |= dict.fromkeys(code.co_varnames + code.co_cellvars, "local")
+    scopes |= dict.fromkeys(code.co_varnames[: code.co_argcount], "argument")
     parameters = tuple(Variable("argument", name) for name in code.co_varnames[: code.co_argcount])
     function = Function(
         parameters, tuple(_operation(a, scopes) for a in body.assignments), _tree(body.result, scopes)
@@ -75,6 +75,11 @@ def _operation(node: Any, scopes: Mapping[str, Scope]) -> Operation:
             # Keys and values in turn; `detail` says which values are spread with `**`, and have no key.
             detail = tuple(key is None for key in node.keys)
             children = [part for pair in zip(node.keys, node.values, strict=True) for part in pair]
+        case ast.ListComp() | ast.DictComp() | ast.GeneratorExp():
+            # The element, or the key and the value, and then each loop's target, items and conditions.
+            detail = tuple(len(loop.ifs) for loop in node.generators)
+            children += [part for loop in node.generators for part in (loop.target, loop.iter, *loop.ifs)]
+            scopes = {**dict.fromkeys(loop_names(node), "local"), **scopes}
         case ast.Slice():
             children = [node.lower, node.upper, node.step]
         case ast.FormattedValue():

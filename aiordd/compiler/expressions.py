@@ -32,6 +32,8 @@ class Operation(NamedTuple):
 
 Expression: TypeAlias = Constant | Variable | Operation
 
+COMPREHENSIONS = ("ListComp", "DictComp", "GeneratorExp")
+
 
 class Function(NamedTuple):
     parameters: tuple[Variable, ...]
@@ -49,6 +51,16 @@ def walk(*trees: Expression) -> Iterator[Expression]:
         yield tree
         if isinstance(tree, Operation):
             yield from walk(*tree.operands)
+
+
+def can_be_inlined(function: Function) -> bool:
+    """Not with a comprehension, whose scope would be lost, nor if it sets a field."""
+    operations = (it for it in walk(*function.assignments, function.result) if isinstance(it, Operation))
+    return not any(it.operator in COMPREHENSIONS or sets_a_field(it) for it in operations)
+
+
+def sets_a_field(tree: Operation) -> bool:
+    return tree.operator == "Assign" and getattr(tree.operands[0], "operator", None) == "Subscript"
 
 
 def _is_starred(tree: Expression) -> bool:

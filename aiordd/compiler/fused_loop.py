@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import length_hint
 from types import FunctionType, TracebackType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from aiordd.compiler.analysis import analyse
+from aiordd.compiler.expressions import can_be_inlined
 from aiordd.compiler.python_loop import LINES_PER_SLOT, Care, SinkKind, StepKind, build_loop
 from aiordd.core.batches.pairs import Pairs
 from aiordd.core.batches.refill import RefillGuard
@@ -34,9 +35,19 @@ class FusedStep(NamedTuple):
     edits: bool
 
 
+class ColumnSink(Protocol):
+    """Takes a sink's records while they are Arrow arrays."""
+
+    async def take(self, rows: Any) -> None:
+        """Raises `NeedsRowsError`, having kept none of them, if they must take the loop."""
+
+    async def flush(self) -> None:
+        """Called before records take the loop, which come after those that it has taken."""
+
+
 @dataclass(eq=False)
 class Sink:
-    """Where records end up: a list, a `Dealer`, a dict of combined values, or `[total]`."""
+    """Where records end up: a list, a `ShufflePartitioner`, a dict of combined values, or `[total]`."""
 
     kind: SinkKind
     state: Any
@@ -45,6 +56,9 @@ class Sink:
     limit: int = 0
     # While it is set, batches that begin go there instead.
     detour: "Sink | None" = None
+    columns: ColumnSink | None = None
+    # Whether the records are only counted.
+    counts: bool = False
 
 
 def refuse_awaitable(result: object) -> bool:
@@ -87,6 +101,7 @@ class FusedLoop:
             analyse(function, arity, reads_source=inline) if self._task.optimize else None
             for function, arity in zip(self._functions, arities, strict=False)
         ]
+        trees = [tree if tree and can_be_inlined(tree) else None for tree in trees]
         # A merge is not made for every record, so it must be one expression.
         trees[len(kinds) :] = [None if tree and tree.assignments else tree for tree in trees[len(kinds) :]]
         built = build_loop(kinds, kind, self._functions, trees, paired=paired, care=care)

@@ -19,7 +19,7 @@ from aiordd.compiler.expressions import (
     substitute,
     walk,
 )
-from aiordd.compiler.python_syntax import to_python
+from aiordd.compiler.python_syntax import to_syntax
 from aiordd.core.batches.pairs import as_pair
 from aiordd.core.batches.sharing import SCALARS, own_copy
 from aiordd.core.keys import PLAIN_HASH, count_keys
@@ -94,7 +94,7 @@ class _LoopWriter:
         if isinstance(tree, Variable):
             return tree.name
         name = f"inlined{len(self.inlined)}"
-        self.inlined[name] = to_python(tree, (slot + 1) * LINES_PER_SLOT)
+        self.inlined[name] = to_syntax(tree, (slot + 1) * LINES_PER_SLOT)
         return name
 
     def named(self, tree: Expression, name: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any, cast
 from aiordd.compiler.expressions import Constant, Expression, Operation, Variable
 
 
-def to_python(tree: Expression, line_offset: int, stores: bool = False) -> Any:
+def to_syntax(tree: Expression, line_offset: int, stores: bool = False) -> Any:
     """Variables must all be the loop's by now. A part with lines keeps them, moved by `line_offset`."""
     if isinstance(tree, Constant):
         return ast.Constant(tree.value)
@@ -15,7 +15,7 @@ def to_python(tree: Expression, line_offset: int, stores: bool = False) -> Any:
         return ast.Name(tree.name, context)
     targets = len(tree.operands) - 1 if tree.operator == "Assign" else len(tree.operands) * stores
     node = _node(
-        tree, [to_python(part, line_offset, n < targets) for n, part in enumerate(tree.operands)], context
+        tree, [to_syntax(part, line_offset, n < targets) for n, part in enumerate(tree.operands)], context
     )
     if tree.lines is not None:
         node.lineno, node.end_lineno = (line + line_offset for line in tree.lines)

@@ -1,13 +1,14 @@
 """Tells the application's own code from Python's and from libraries'."""
 
 import functools
+import os
 import re
 import sys
-import sysconfig
 
 from aiordd.core.errors import PACKAGE_FOLDER
 
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/[^/]+")
+_STANDARD_LIBRARY = os.path.dirname(functools.__file__) + "/"
 
 
 @functools.cache
@@ -18,7 +19,7 @@ def is_application(file: str | None, caller_file: str) -> bool:
     if package := _INSTALLED.match(file):
         callers = _INSTALLED.match(caller_file)
         return callers is not None and callers[0] == package[0]
-    return not file.startswith(sysconfig.get_path("stdlib") + "/")
+    return not file.startswith(_STANDARD_LIBRARY)
 
 
 def is_application_class(kind: type, caller_file: str) -> bool:

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
+from aiordd.core.dependency import Aggregator
 from aiordd.core.node import Dependency, Node
+from aiordd.core.scan import Scan
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -37,12 +39,33 @@ class BuiltinNode(Node[T_co]):
     fuses = False
     # Whether it may read each partition of its shuffles as several segments, in turn.
     takes_segments = False
+    # Whether a batch that it gives may hold records from before its parent's latest batch.
+    mixes_files = False
+    # Whether it gives Arrow arrays whenever it gets them.
+    passes_columns = False
+    # Whether it needs every record that came before a failure.
+    drains = False
     # Paths on the driver's machine, which a cluster's workers must see too.
     local_paths: Sequence[str] = ()
+    # For the records of a window, the id of the job that closed it.
+    feed_id = 0
+    # Whether this source would gain from a `Scan`, and the one that its reader in this task has given it.
+    takes_scans = False
+    scan = Scan()
+    # Whether it is a source whose records have fields that it can leave unread.
+    has_fields = False
+    # How it merges a partition's records, or its pairs, for an action.
+    totals: Aggregator | None = None
+    # Of a join with one small side: what it reads instead of its shuffles, if its stage says so.
+    unshuffled: Sequence[Dependency] = ()
 
     def estimated_size(self, parents: Sequence[int]) -> int:
         """Roughly how many bytes of input lie behind this node, given the same for its parents."""
         return max(parents, default=0)
+
+    def on_columns(self, scan: Scan, inputs: Sequence[bool]) -> bool | str:
+        """Whether it gives Arrow arrays, given which of its parents do. A text says why it cannot."""
+        return self.passes_columns and any(inputs)
 
     def first_passes(self) -> Sequence[FirstPass]:
         return ()
@@ -57,3 +80,12 @@ _DEFAULTS: BuiltinNode[Any] = BuiltinNode()
 
 def traits(node: Node[Any]) -> BuiltinNode[Any]:
     return node if isinstance(node, BuiltinNode) else _DEFAULTS
+
+
+def scanned(node: Node[T_co], scan: Scan) -> Node[T_co]:
+    """The same node for one reader, since others in the task may need other fields."""
+    if not isinstance(node, BuiltinNode):
+        return node
+    twin = object.__new__(type(node))
+    vars(twin).update(vars(node), scan=scan)
+    return twin

@@ -1,5 +1,6 @@
 """How a dataset's partitions come from its parents'."""
 
+import copy
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -55,6 +56,21 @@ class Aggregator:
     create_combiner: Callable[[Any], Any] | None
     merge_value: Callable[[Any, Any], Any]
     merge_combiners: Callable[[Any, Any], Any]
+
+
+class StartingFrom:
+    """A `create_combiner` that adds the value to a fresh copy of `zero`."""
+
+    def __init__(self, zero: Any, add: Callable[[Any, Any], Any]) -> None:
+        self.zero, self.add = copy.deepcopy(zero), add
+        self._is_immutable = self.zero is zero
+        self._is_empty = type(zero) in (list, set, dict) and not zero
+
+    def __call__(self, value: Any) -> Any:
+        zero = self.zero
+        return self.add(
+            zero if self._is_immutable else type(zero)() if self._is_empty else copy.deepcopy(zero), value
+        )
 
 
 class Serializer(Protocol):

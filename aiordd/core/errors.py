@@ -9,12 +9,16 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import NamedTuple
 
+from aiordd.core.urls import without_secrets
+
 log = logging.getLogger("aiordd")
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CALL_SITE = "_aiordd_blame"
 _OPTIONS = re.compile(r"storage_options\s*=.*")
-_URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|(?<=[^\s?])\?[^\s'\"=]+=[^\s'\"]*")
+# Where a URL ends in a text: at the quote that matches the one before it, or else at a space.
+_QUOTED_URL = r"""(['"])(?P<url>(?:\w+::)*\w+://(?:\\.|(?!\1).)*)"""
+_BARE_URL = r"\b(?P<url>\w+://\S*)"
 
 
 class AiorddError(Exception):
@@ -53,6 +57,10 @@ class RemoteError(AiorddError):
     """Stands in for a worker's exception whose class this process cannot load."""
 
 
+class OrderMattersError(AiorddError):
+    """A stage that skips a join's shuffle met values whose order may matter. Only the scheduler sees this."""
+
+
 class GivenBackError(AiorddError):
     """A worker did not begin a task that it was sent early. Only the scheduler sees this."""
 
@@ -70,7 +78,11 @@ def other_records(reader: str) -> DataLostError:
 
 def redact(text: str) -> str:
     """Drops the user, password and query string from the URLs in `text`."""
-    return _URL_SECRETS.sub("", text) if "://" in text else text
+    if "://" not in text:
+        return text
+    for pattern in (_QUOTED_URL, _BARE_URL):
+        text = re.sub(pattern, lambda it: it[0].removesuffix(it["url"]) + without_secrets(it["url"]), text)
+    return re.sub(r"(?<=://)[^/\s]*@", "", text)  # One URL may follow another with no space between.
 
 
 class CallSite(NamedTuple):
@@ -112,7 +124,7 @@ def annotate(error: BaseException) -> None:
     origin, partition, input_path = vars(error).pop(_CALL_SITE)
     note = f"aiordd: in {origin}, partition {partition}"
     if input_path:
-        note += f", input file {redact(input_path)}"
+        note += f", input file {input_path}"
     if code := linecache.getline(origin.file, origin.line).strip():
         note += f"\n    {redact(_OPTIONS.sub('storage_options=...', code))}"
     # Not add_note, which a frozen dataclass refuses.

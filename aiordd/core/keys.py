@@ -201,9 +201,9 @@ def _possible_equals(key: Any, code: int) -> Iterator[Any]:
         yield from (str.lower(key), str.casefold(key), str.upper(key))
 
 
-def portable_hashes(keys: Sequence[Any]) -> Iterable[int]:
+def portable_hashes(keys: Sequence[Any], are_plain: bool = False) -> Iterable[int]:
     """Hashes that all workers agree on. The tuple mixes the bits, or round ids would share a partition."""
-    return map(hash, zip(_StandIns().of(keys)))
+    return map(hash, zip(keys if are_plain else _StandIns().of(keys)))
 
 
 def is_plain(kind: type) -> bool:

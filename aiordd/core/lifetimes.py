@@ -2,13 +2,13 @@
 
 import asyncio
 import contextvars
-import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import nullcontext
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
 from aiordd.core.errors import log
+from aiordd.core.imports import if_imported
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ async def close_quietly(source: object) -> None:
 async def wait_shielded(*futures: asyncio.Future[Any]) -> None:
     """Waits for `futures` even in a cancelled anyio scope, and leaves their outcomes to the caller."""
     if pending := [future for future in futures if not future.done()]:
-        anyio = sys.modules.get("anyio")  # Workers run without it, and then there is no scope.
+        anyio = if_imported("anyio")  # Workers run without it, and then there is no scope.
         with anyio.CancelScope(shield=True) if anyio else nullcontext():
             await asyncio.wait(pending)
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import aclosing
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from aiordd.core.batches.streams import Batches, batched_from, unbatched
 from aiordd.core.errors import CallSite
 from aiordd.core.node_state import NodeState, Partition, new_id
 from aiordd.core.partitioner import Partitioner
+from aiordd.core.readings import Reading
 from aiordd.core.task import TaskContext
 
 T_co = TypeVar("T_co", covariant=True)
@@ -92,11 +94,18 @@ class Node(Generic[T_co]):
 
     def iterator(self, split: Partition, task: TaskContext) -> AsyncGenerator[T_co, None]:
         """One partition's records, from the cache if they are there. Children read parents this way."""
-        return task.own(unbatched(task.open(self, split)))
+        return task.own(_records_of(task.open(self, split), task.reading(self, split)))
 
     def batches(self, split: Partition, task: TaskContext) -> Batches[T_co]:
         """As `iterator`, in batches."""
         return task.open(self, split)
+
+
+async def _records_of(batches: Batches[T_co], reading: Reading) -> AsyncGenerator[T_co, None]:
+    async with aclosing(batches):
+        async for batch in batches:
+            for record in reading.each(batch):
+                yield record
 
 
 def _evaluated_once(get_partitions: Callable[[Any], Awaitable[Sequence[Partition]]]) -> Any:

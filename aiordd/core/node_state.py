@@ -3,7 +3,8 @@
 import asyncio
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal, TypeAlias
@@ -41,12 +42,18 @@ class NodeState:
     holds = 0
     pinned = False
 
+    # For a user's node: takes it, and gives an async context manager that is held while it is listed.
+    around_listing: Callable[[Any], AbstractAsyncContextManager[None]] | None = None
     # Found by listing. The size is roughly the bytes of input behind the node, or 0 if that is unknown.
     listed = False
     prepared: Once[None] | None = None
     partitions: Sequence[Partition] | None = None
     locations: Sequence[Sequence[str]] | None = None
     size = 0
+    # Whether a source behind it may give Arrow arrays, and whether the last plan expected them of this node.
+    may_have_columns = gave_columns = False
+    # Whether a stage that ends at this node has had an `OrderMattersError`.
+    order_matters = False
 
     # Fixed at the first action: a `ShufflePlan` by dependency id, and the `SerializedNode`.
     shuffles: Mapping[int, Any] = MappingProxyType({})

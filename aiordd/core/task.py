@@ -7,7 +7,8 @@ import sys
 from collections.abc import Callable, Container
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from aiordd.core.batches.batch import Batch
@@ -17,6 +18,8 @@ from aiordd.core.errors import CallSite, attach_call_site, log
 from aiordd.core.lifetimes import close_quietly
 from aiordd.core.node_state import NodeState, Partition
 from aiordd.core.pacing import Pacer, Ticker
+from aiordd.core.readings import Reading, Readings
+from aiordd.core.record_files import RecordFiles
 from aiordd.core.skipping import ErrorPolicy
 
 G = TypeVar("G")
@@ -50,6 +53,13 @@ class Metrics:
     retries: int = 0
     skipped: int = 0
     calls_in_flight: int = 0
+    memo_hits: int = 0
+    # The calls that wait out a RetryAfter, and by how long this task's RetryAfters have paused a limit.
+    calls_paused: int = 0
+    seconds_paused: float = 0
+
+
+counts_of = attrgetter(*(counter.name for counter in fields(Metrics)))
 
 
 @dataclass(slots=True)
@@ -79,6 +89,11 @@ class TaskContext:
     # As the plan says: the steps, by id, that join their reader's loop; and whether speed-ups are on.
     fused: Container[int] = ()
     optimize = False
+    # Whether a join in its stage skips the shuffle, so that the rows come in another order.
+    unplaced = False
+    # Whether any of its functions may edit a record, and then the `SharedObjects` of its frames.
+    may_edit = False
+    shared_objects: Any = None
     # The worker's budget in bytes. The driver has none.
     memory = sys.maxsize
 
@@ -86,8 +101,10 @@ class TaskContext:
         self.stage_id = stage_id
         self.partition_id = partition_id
         self.attempt = attempt
-        self.input_file: InputFile | None = None
+        self._input_file: InputFile | None = None
+        self.record_files = RecordFiles()
         self.metrics = Metrics()
+        self.readings = Readings(self.metrics)
         self.pacer = pacer
         self.clock: Pacer | Ticker = pacer
         self.resources = resources
@@ -101,6 +118,16 @@ class TaskContext:
     def get() -> TaskContext | None:
         """The running task, or None outside one."""
         return current_task.get()
+
+    @property
+    def input_file(self) -> InputFile | None:
+        """The part of a file that the task is reading. That may be ahead of an async step's record."""
+        return self._input_file
+
+    @input_file.setter
+    def input_file(self, part: InputFile) -> None:
+        self._input_file = part
+        self.record_files.arrive(part.path)
 
     def on_complete(self, callback: Callable[[], object]) -> None:
         """Calls `callback`, plain or async, when the task succeeds, fails or is cancelled; last first."""
@@ -119,25 +146,35 @@ class TaskContext:
         raise TypeError('a node that reads a shuffle runs in a worker; remove its on = "loop"')
 
     def attach_call_site(self, error: BaseException, origin: CallSite, index: int) -> None:
-        attach_call_site(error, origin, index, self.input_file.path if self.input_file else None)
+        attach_call_site(error, origin, index, self.record_files.in_hand)
 
     def locate(self, node: Any, split: Partition) -> Batches[Any]:
         """The batches of a partition, from wherever they are: here, a cache or another process."""
         raise NotImplementedError
 
-    def open(self, node: _HasState, split: Partition, *, any_form: bool = False) -> Batches[Any]:
-        """Gives sequences of records or, with `any_form`, each `Batch` as its node made it."""
-        batches = self._supervise(node, split, any_form)
+    def open(self, node: _HasState, split: Partition, *, any_form: bool | type = False) -> Batches[Any]:
+        """Gives sequences of records or, with `any_form`, each `Batch`, or each of that class, as it is."""
+        batches = self._supervise(node, split, Batch if any_form is True else any_form or ())
         return self.own(detached(batches) if _stack_is_deep() else batches)
+
+    def reading(self, node: _HasState, split: Partition) -> Reading:
+        """Where a source, and a reader that is slow to use a batch, say how far they have got."""
+        return self.readings[node.node_state.id, split.index]
 
     def own(self, generator: G) -> G:
         """Closes `generator` when the task ends, in case its reader does not."""
         self._generators[id(generator)] = generator
         return generator
 
-    async def _supervise(self, node: _HasState, split: Partition, any_form: bool) -> Batches[Any]:
+    async def _supervise(
+        self, node: _HasState, split: Partition, kept_forms: type | tuple[()]
+    ) -> Batches[Any]:
         updates = AccumulatorUpdates(node.node_state.id, split.index)
+        readings = self.readings
+        reading = readings[updates.node_id, updates.index]
         source = self.locate(node, split)
+        if getattr(node, "mixes_files", False):
+            source = self.record_files.mixed(source)
         try:
             while True:
                 token = current_updates.set(updates)
@@ -147,17 +184,22 @@ class TaskContext:
                     current_updates.reset(token)
                 if batch is None:
                     updates.whole = not updates.stops_early
+                    reading.made = 1
+                    if self.shared_objects is not None:
+                        self.shared_objects.verify()
                     return
-                if any_form or not isinstance(batch, Batch):
-                    if batch:
-                        yield batch
-                else:
-                    for records in batch.as_lists(self.clock):
-                        if records:
-                            yield records
-                        await self.pause()
+                reading.latest = len(batch)
+                reading.given += reading.latest
+                as_it_is = isinstance(batch, kept_forms) or not (reading.latest and isinstance(batch, Batch))
+                for records in (batch,) if as_it_is else batch.as_lists(self.clock):  # type: ignore[attr-defined]
+                    if records:
+                        earlier = readings.hand_over(reading, len(records))
+                        yield records
+                        readings.resume(earlier)
+                        reading.held = 0
+                    del records
+                    await self.pause()
                 del batch
-                await self.pause()
         except Exception as error:
             self.attach_call_site(error, node.node_state.origin, split.index)
             raise
@@ -171,6 +213,8 @@ class TaskContext:
         for generator in list(self._generators.values()):
             await close_quietly(generator)
         self._generators.clear()
+        for reading in self.readings.values():
+            reading.unused = None  # It leads back to this task, and the cycle would keep records alive.
         while self._callbacks:
             try:
                 if inspect.isawaitable(outcome := self._callbacks.pop()()):

@@ -81,7 +81,6 @@ class Action:
         return plan.stages[-1]
 
     async def _serialize(self, node: Node[Any]) -> None:
-        await self.env.executor.admit(node)
         if node.node_state.reach is None:
             own = frozenset() if node.on == "loop" else serialize_node(node).reach
             node.node_state.reach = own.union(*(p.node_state.reach or () for p in parents_of(node)))

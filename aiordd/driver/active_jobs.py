@@ -6,14 +6,14 @@ import asyncio
 import sys
 import zlib
 from array import array
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
 from typing import Any
 
 from aiordd.core.errors import DataLostError, ResultTooLargeError
-from aiordd.core.lifetimes import wait_shielded
+from aiordd.core.lifetimes import finish, wait_shielded
 from aiordd.core.node import Node
 from aiordd.driver.scope import ActionScope
 from aiordd.driver.task_attempt import AttemptContext
@@ -58,7 +58,8 @@ class ActiveJob(Job):
                 self.outcome.exception()
             env.state.end_job(self)
             env.advance()
-            await wait_shielded(*self.stopping)
+            if self.stopping:  # Even if a job that has failed is cancelled meanwhile.
+                await finish(wait_shielded(*self.stopping))
 
     def abort(self, error: BaseException) -> None:
         if not self.outcome.done():
@@ -98,6 +99,7 @@ class CollectJob(ActiveJob):
     ) -> None:
         super().__init__(scope, stage, partitions)
         self._enough, self._received = enough, 0
+        self._reads_schemas = stage.kind == "schema"
         self.batches: dict[int, list[Sequence[Any]]] = {}
         self._sizes: dict[int, int] = {}
         self._pending = set(partitions)
@@ -112,7 +114,9 @@ class CollectJob(ActiveJob):
         batches = self.batches[partition] = []
 
         async def accept(batch: Sequence[Any]) -> None:
-            if root.on == "workers":
+            if self._reads_schemas:  # That is no result, and has a limit of its own.
+                size = 0
+            elif root.on == "workers":
                 size = len(attempt.streams[0].frame)
             else:
                 sample = batch[:: len(batch) // 4 + 1]
@@ -163,6 +167,14 @@ class Outlet:
         self._changed.set()
         self._changed.clear()
 
+    async def ask(self) -> None:
+        """`changed`, for a reader that is waiting for records."""
+        self.is_asked = True
+        try:
+            await self.changed()
+        finally:
+            self.is_asked = False
+
     async def changed(self) -> None:
         await self._changed.wait()
 
@@ -195,13 +207,18 @@ class StreamJob(ActiveJob):
         self._passed: dict[int, _Passed] = {}
         self._unconfirmed: set[int] = set()
         self._endless: set[int] = set()
+        # Partitions wait on these and not on the outlet, where each batch would wake them all.
+        self._is_head: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
+        self._turn = asyncio.Lock()
 
     def _requirements_of(self, index: int, job: Job) -> TaskRequirements:
         needed = super()._requirements_of(index, job)
         if needed.endless:
             self._endless.add(index)
         else:
-            self._width = needed.width or len(self.scope.env.connections) or 1
+            # More than there are workers makes an executor that has room ask for others.
+            workers, room = len(self.scope.env.connections) or 1, self.scope.env.executor.room
+            self._width = needed.width or max(workers, min(2 * workers, room))
         needed.width, needed.may_wait = sys.maxsize, False
         self.scope.env.soon(self.start)
         return needed
@@ -235,18 +252,19 @@ class StreamJob(ActiveJob):
                 elif not repeated:
                     self._unconfirmed.discard(partition)
                 return
-            while self._ordered and partition != self._head:
-                await outlet.changed()
-            if not self.outcome.done():
-                passed = self._passed.get(partition) or self._passed.setdefault(partition, _Passed())
-                if comparable:
-                    passed.cuts.append(len(batch))
-                    passed.checksum = checksum
-                self.scope.stalls.progress()
-                outlet.batches.append(batch)
-                outlet.notify()
-            while outlet.batches:
-                await outlet.changed()
+            if self._ordered and partition != self._head:
+                await self._is_head[partition].wait()
+            async with self._turn:
+                if not self.outcome.done():
+                    passed = self._passed.get(partition) or self._passed.setdefault(partition, _Passed())
+                    if comparable:
+                        passed.cuts.append(len(batch))
+                        passed.checksum = checksum
+                    self.scope.stalls.progress()
+                    outlet.batches.append(batch)
+                    outlet.notify()
+                while outlet.batches:
+                    await outlet.changed()
 
         return accept
 
@@ -257,6 +275,8 @@ class StreamJob(ActiveJob):
         self._complete.add(partition)
         while self._head in self._complete:
             self._head += 1
+        if self._head in self._is_head:
+            self._is_head.pop(self._head).set()
         if self._head == len(self.partitions) and not self.outcome.done():
             self.outcome.set_result(None)
         self._outlet.notify()

@@ -24,7 +24,7 @@ class BroadcastBlocks:
             weakref.finalize(broadcast, self._soon, self._drop, broadcast.id).atexit = False
         if broadcast.id not in self._blocks:
             put = self._placing[broadcast.id].run(
-                lambda: self._executor.put(f"blob-{new_id()}", broadcast.data)
+                lambda: self._executor.put(f"blob-{new_id()}", broadcast.data, replaceable=True)
             )
             self._blocks[broadcast.id] = await put
         return self._blocks[broadcast.id]
@@ -34,6 +34,10 @@ class BroadcastBlocks:
             if block.name == name:
                 self._remove(broadcast_id)
                 self._placing[broadcast_id] = Once()
+
+    def lose_store(self, store: str) -> None:
+        for block in [block for block in self._blocks.values() if block.store == store]:
+            self.lose(block.name)
 
     def _remove(self, broadcast_id: int) -> None:
         if (block := self._blocks.pop(broadcast_id, None)) is not None:

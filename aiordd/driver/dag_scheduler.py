@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
-from aiordd.core.errors import BlockLostError, GivenBackError, as_failure, log
+from aiordd.core.errors import BlockLostError, GivenBackError, OrderMattersError, as_failure, log
 from aiordd.core.lifetimes import abandon, stop
 from aiordd.driver.active_jobs import ActiveJob
 from aiordd.driver.connection import Connection, Crash
@@ -16,6 +16,7 @@ from aiordd.scheduler.graph import TaskAttempt, WorkerState
 from aiordd.scheduler.state import Abort, Deliver, Launch, Release, Retract, StartLocalityWait, Stop
 from aiordd.shipping import accumulator
 from aiordd.storage.blocks import MapStatus
+from aiordd.watching.info import Failure
 from aiordd.watching.job_watch import TaskWatch
 
 LOCALITY_WAIT = 3.0
@@ -29,6 +30,7 @@ class DAGScheduler:
     def __init__(self, env: DriverEnv) -> None:
         self._env, self._state = env, env.state
         self._running: dict[TaskAttempt, asyncio.Task[None]] = {}
+        self._workers: dict[str, WorkerState] = {}
         self._advancing = False
         env.advance = self.advance
 
@@ -40,25 +42,45 @@ class DAGScheduler:
     def joined(self, link: Link) -> Callable[[Message], None]:
         env = self._env
         connection = env.connections[link.id] = Connection(link)
-        self._state.add_worker(WorkerState(link.id, link.hosts))
-        env.stages.cache_bytes = env.settings.memory // 2 * len(env.connections)
+        self._workers[link.id] = WorkerState(link.id, link.hosts)
+        self._state.add_worker(self._workers[link.id])
+        env.stages.cache_bytes = env.settings.memory // 2 * max(len(env.connections), env.executor.room)
         env.monitor.worker_joined(link.id, link.hosts, link.pid)
-        self.advance()
+        env.soon(self.advance)  # Once those that join with it have too.
         return connection.receive
 
     def left(self, link: Link, reason: str, culprit: int | None) -> None:
         log.info("worker %s %s", link.id, reason)
-        self._state.remove_worker(link.id)
+        self.drain(link)
+        del self._workers[link.id]
         self._env.monitor.worker_left(link.id, reason)
         self._env.connections.pop(link.id).lost(reason, culprit)
 
+    def was_idle(self, link: Link) -> bool:
+        worker = self._workers[link.id]
+        used, worker.used = worker.used, worker.load > 0
+        return not used
+
+    def drain(self, link: Link) -> None:
+        if link.id in self._state.pool.workers:
+            self._state.remove_worker(link.id)
+
+    def no_workers(self, error: Exception) -> None:
+        self._state.no_workers(error)
+        self.advance()
+
+    def has_blocks(self, store: str) -> bool:
+        return any(self._env.stages.stored_in(store))
+
     def store_lost(self, store: str) -> None:
+        self._env.broadcasts.lose_store(store)
         self._env.stages.lose_store(store)
         self.advance()
 
     # What the state says.
 
-    def advance(self) -> None:
+    def advance(self, cause: Failure | None = None) -> None:
+        """`cause` is how the task that has just ended failed, for the jobs that this aborts."""
         released: dict[str, list[str]] = {}
         for command in self._state.advance() if self._state.has_work else ():
             match command:
@@ -76,9 +98,12 @@ class DAGScheduler:
                 case Retract(ActiveJob() as job, partition):
                     job.retract(partition)
                 case Abort(ActiveJob() as job, error):
+                    if job.scope.watch is not None:
+                        job.scope.watch.cause = cause
                     job.abort(error)
         for store, names in released.items():
             self._env.executor.remove(store, names)
+        self._env.executor.demand(self._state.workers_wanted(self._env.default_parallelism))
         if self._state.has_work and not self._advancing:
             self._advancing = True
             self._env.soon(setattr, self, "_advancing", False)
@@ -98,7 +123,7 @@ class DAGScheduler:
             # A job that has since ended may have planned the task.
             scope.watch.planned([context.spec.stage], self._env.stages.finished)
             identity = (context.stage_id, context.partition_id, attempt.number, attempt.worker.id)
-            watch = scope.watch.task_started(*identity, context.all_metrics)
+            watch = scope.watch.task_sent(*identity, context)
         work = self._execute(attempt, context, watch)
         task = self._running[attempt] = asyncio.create_task(work, context=scope.context.copy())
         task.add_done_callback(lambda _: self._running.pop(attempt))
@@ -130,25 +155,30 @@ class DAGScheduler:
         except BaseException as error:
             failure = error
             self._report_failure(attempt, context, error)
+        cause = None
         try:
             if watch is not None:
-                watch.ended(failure)
+                cause = watch.ended(failure, bystander=isinstance(failure, Crash) and not failure.at_fault)
         finally:
             context.close(failed=failure is not None and job is None)
             # The lineage must not live on in the scheduler's cycles, or in a traceback's.
             del failure, attempt.requirements
-            self.advance()
+            self.advance(cause)
 
     def _report_failure(self, attempt: TaskAttempt, context: AttemptContext, error: BaseException) -> None:
         if isinstance(error, Crash):
             self._state.crashed(attempt, error.reason, at_fault=error.at_fault)
         elif isinstance(error, GivenBackError):
             self._state.given_back(attempt)
+        elif isinstance(error, OrderMattersError):
+            # Only as its blocks are voided, or the stage would be half done in each way.
+            context.spec.stage.root.node_state.order_matters |= self._state.start_over(attempt)
         elif isinstance(error, BlockLostError):
             log.info("block %s is missing or damaged, and will be made again", error)
             self._env.broadcasts.lose(error.args[0])
             self._state.input_lost(attempt, context.source_of(error.args[0]))
         else:
+            context.name_only_file(error)
             self._state.failed(attempt, as_failure(error))
             return
         context.uncount_skips()

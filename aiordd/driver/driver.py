@@ -35,9 +35,9 @@ class Driver:
         self.env.loop = asyncio.get_running_loop()
 
     async def start(self) -> None:
-        await self._tasks.open()
         await self.env.executor.start(self.env.settings, self._scheduler)
-        self.env.default_parallelism = self.env.settings.workers or len(self.env.connections)
+        await self._tasks.open()
+        self.env.default_parallelism = self.env.executor.room or len(self.env.connections)
 
     async def close(self) -> None:
         self.env.closed = True
@@ -99,8 +99,10 @@ class Driver:
             action_origin.set(origin)
             current_task.set(None)
             current_updates.set(None)
-            monitor, group = self.env.monitor, groups[-1].name if groups else None
-            watch = JobWatch(monitor, monitor.job_started(origin, group, name)) if is_job else None
+            monitor, names = self.env.monitor, [group.name for group in groups]
+            watch = None
+            if is_job:
+                watch = JobWatch(monitor, monitor.job_started(origin, names, name, streamed=not awaited))
             scope = ActionScope(self.env, origin, watch)
             try:
                 if reasons:
@@ -108,9 +110,9 @@ class Driver:
                 result = await body(Action(scope, self.submit))
             except BaseException as error:
                 failure = reasons[0] if reasons and isinstance(error, asyncio.CancelledError) else error
-                annotate(failure)
                 if watch is not None:
                     watch.ended(failure)
+                annotate(failure)
                 if failure is error:
                     raise
                 raise failure from None

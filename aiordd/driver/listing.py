@@ -1,6 +1,7 @@
 """Finds out what the planner needs to know of a lineage: its partitions, their sizes and their hosts."""
 
 from collections.abc import Callable, Coroutine, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from aiordd.core.lineage import dependencies_at, parents_first, parents_of
 from aiordd.core.node import Node
 from aiordd.core.node_state import Partition
 from aiordd.core.pacing import Pacer
+from aiordd.core.scan import Scan
 
 
 async def list_lineage(
@@ -23,15 +25,21 @@ async def list_lineage(
             continue
         if node.on not in ("workers", "loop", "anywhere"):
             raise ValueError(f'{type(node).__name__}.on must be "workers" or "loop", not {node.on!r}')
-        if type(node).prepare is not Node.prepare:
-            state.prepared = state.prepared or Once()
-            await state.prepared.run(partial(prepare, node))
-        partitions = await node.get_partitions()
-        if not isinstance(node, BuiltinNode):
-            _check_partitions(node, partitions)
-        state.size = traits(node).estimated_size([parent.node_state.size for parent in parents_of(node)])
+        async with state.around_listing(node) if state.around_listing else nullcontext():
+            if type(node).prepare is not Node.prepare:
+                state.prepared = state.prepared or Once()
+                await state.prepared.run(partial(prepare, node))
+            partitions = await node.get_partitions()
+            if not isinstance(node, BuiltinNode):
+                _check_partitions(node, partitions)
+            state.may_have_columns = (
+                traits(node).takes_scans
+                or traits(node).on_columns(Scan(), ()) is True
+                or any(parent.node_state.may_have_columns for parent in parents_of(node))
+            )
         if type(node).preferred_locations is not Node.preferred_locations:
             state.locations = [await node.preferred_locations(split) for split in partitions]
+        state.size = traits(node).estimated_size([parent.node_state.size for parent in parents_of(node)])
         state.listed = True
         await pacer.pause()
 

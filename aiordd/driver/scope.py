@@ -40,6 +40,8 @@ class ActionScope:
         """Makes `plan` the one that runs: its shuffles stay with their nodes, and what it keeps is held."""
         for node in plan.nodes:
             state = node.node_state
+            if plan.links[state.id] or not node.dependencies:
+                state.gave_columns = state.id in plan.columnar
             if state.id in plan.kept:
                 state.pinned |= state.id in plan.pinned
                 self.hold(state)
@@ -52,7 +54,8 @@ class ActionScope:
 
     def stage(self, stage_id: int, kind: StageKind, last: Node[Any]) -> tuple[PhysicalPlan, PhysicalStage]:
         """A stage that was to be reused, or lay behind one, is planned only when a block of it is missing."""
-        if stage_id not in self._stages:
+        known = self._stages.get(stage_id)
+        if known is None or (known[1].unplaced and last.node_state.order_matters):
             finished = self.facts.finished
             facts = replace(self.facts, finished=lambda other: 0 if other == stage_id else finished(other))
             self.adopt(make_plan(last, facts, kind, stage_id))

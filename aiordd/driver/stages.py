@@ -5,7 +5,7 @@ recovered like any other block.
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, cast
 
 from aiordd.core.lineage import partitions_of
@@ -93,8 +93,10 @@ class StageRegistry:
                 self._state.discard(task)
         self._may_be_over = in_use
 
+    def stored_in(self, store: str) -> Iterator[Task]:
+        tasks = (task for stage in self.by_id.values() for task in stage.tasks.values())
+        return (task for task in tasks if task.output and task.output.block.store == store)
+
     def lose_store(self, store: str) -> None:
-        for stage in self.by_id.values():
-            for task in list(stage.tasks.values()):
-                if task.output and task.output.block.store == store:
-                    self._state.lose(task)
+        for task in list(self.stored_in(store)):
+            self._state.lose(task)

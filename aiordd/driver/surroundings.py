@@ -1,10 +1,10 @@
 """The state of the driver that a job's functions see in the workers, beyond what they name themselves."""
 
 import pickle
-import sys
 from typing import Any
 
 from aiordd.core.errors import CallSite
+from aiordd.core.imports import if_imported
 from aiordd.shipping.module_state import survey
 from aiordd.shipping.pickling import record_classes
 from aiordd.shipping.serialized_node import SerializedNode
@@ -36,7 +36,7 @@ class Surroundings:
 
 def _decimal_context() -> bytes:
     """Empty unless the caller has changed it, so that workers need not import `decimal`."""
-    if (decimal := sys.modules.get("decimal")) is None:
+    if (decimal := if_imported("decimal")) is None:
         return b""
     context = decimal.getcontext()
     traps = {decimal.InvalidOperation, decimal.DivisionByZero, decimal.Overflow}

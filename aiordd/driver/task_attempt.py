@@ -7,29 +7,40 @@ segments of a partition stay on one worker, and succeed or fail together.
 
 import asyncio
 import contextvars
-import dataclasses
 import pickle
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from functools import partial
 from itertools import compress
+from operator import add
 from typing import Any
 
+from aiordd.compiler.effects import node_may_edit
 from aiordd.core.batches.streams import Batches
-from aiordd.core.errors import AiorddError, as_failure
+from aiordd.core.builtin_node import traits
+from aiordd.core.errors import _CALL_SITE, AiorddError, as_failure, attach_call_site
 from aiordd.core.lifetimes import stop
 from aiordd.core.lineage import parents_first, partitions_of
 from aiordd.core.node import Node
 from aiordd.core.node_state import Partition, new_id
 from aiordd.core.pacing import SLICE
 from aiordd.core.skipping import ErrorPolicy, policies
-from aiordd.core.task import AccumulatorUpdates, Metrics, TaskContext, current_task, current_updates
+from aiordd.core.task import (
+    AccumulatorUpdates,
+    Metrics,
+    TaskContext,
+    counts_of,
+    current_task,
+    current_updates,
+)
 from aiordd.driver.connection import Connection
+from aiordd.driver.only_file import only_file
 from aiordd.driver.scope import ActionScope
+from aiordd.driver.task_progress import task_progress
 from aiordd.driver.task_spec import PartitionId, TaskSpec
 from aiordd.executors import wire, worker
 from aiordd.scheduler.graph import Stage, Task, TaskAttempt
-from aiordd.shipping.exceptions import unpack_error
+from aiordd.shipping.exceptions import pack_error, unpack_error
 from aiordd.shipping.pickling import dumps
 from aiordd.shipping.serialized_node import BroadcastBlock, SerializedNode, serialize_node
 from aiordd.storage.blocks import Block
@@ -40,7 +51,6 @@ _WINDOW = 8
 # A stopped attempt waits a second for its worker to confirm it, but never behind another job's long call.
 _LOOK_SECONDS = 0.025
 _CONFIRM_LOOKS = 40
-_COUNTERS = [field.name for field in dataclasses.fields(Metrics)]
 
 
 class AttemptContext(TaskContext):
@@ -55,8 +65,9 @@ class AttemptContext(TaskContext):
         self.connection: Connection = env.connections[attempt.worker.id]
         self.streams: list[wire.Incoming] = []
         self.skipped: list[ErrorPolicy] = []
+        self.may_edit = any(node_may_edit(node) for node in spec.nodes.values() if node.on != "workers")
         self._line = abs(attempt.job.stage.id) if spec.may_wait else 0
-        self._early = attempt.early
+        self.takes_turns, self.early = not spec.width, attempt.early
         self._env = env
         self._skips = scope.skips
         self._surroundings = scope.surroundings
@@ -64,7 +75,9 @@ class AttemptContext(TaskContext):
         self.cuts: bytes = task.lost.cuts if task.lost else b""
         self._state: SerializedNode | None = None
         self._serving: set[asyncio.Task[None]] = set()
+        self._last_reports: list[worker.TaskReport] = []
         self._failure: BaseException | None = None
+        self._passed_on: BaseException | None = None
         self._main: asyncio.Task[Any] | None = None
         self._context = contextvars.Context()
         # The blocks as they are now. One that is replaced later must not be taken for its successor.
@@ -89,14 +102,23 @@ class AttemptContext(TaskContext):
             async with aclosing(self.open(self.spec.stage.root, Partition(self.partition_id))) as batches:
                 async for batch in batches:
                     await accept(batch)
+        except wire.InputFailedError:
+            if self._passed_on is None:
+                raise
         except asyncio.CancelledError:
             if self._failure is None:
                 raise
         finally:
             self._main = None
-            await self._wind_down()
-        if self._failure is not None:
-            failure, self._failure = self._failure, None
+            try:
+                await self._wind_down()
+            except asyncio.CancelledError:  # It was ending already, and what is left must still be done.
+                await self._wind_down()
+                raise
+            self._last_reports = self._reports()
+        failure = self._passed_on if self._failure is None else self._failure
+        self._failure = self._passed_on = None
+        if failure is not None:
             raise failure
 
     @property
@@ -142,14 +164,36 @@ class AttemptContext(TaskContext):
         return next((task for task in tasks if task.output and task.output.block.name == block_name), None)
 
     def all_metrics(self) -> Metrics:
-        own = [getattr(self.metrics, name) for name in _COUNTERS]
-        return Metrics(*map(sum, zip(own, *(counts for counts, _ in self._reports()), strict=True)))
+        counts: Any = counts_of(self.metrics)
+        for report in self._reports():
+            counts = map(add, counts, report.counts)
+        return Metrics(*counts)
 
     def all_updates(self) -> list[AccumulatorUpdates]:
-        return [*self.updates, *(one for _, data in self._reports() if data for one in pickle.loads(data))]
+        updates = self.updates.copy()
+        for report in self._reports():
+            if report.updates:
+                updates += pickle.loads(report.updates)
+        return updates
 
-    def _reports(self) -> list[Any]:
-        return [stream.report for stream in self.streams if stream.report]
+    def progress(self) -> float:
+        return task_progress(self.spec, self.readings.positions(), self._reports())
+
+    def seconds_in_worker(self) -> float | None:
+        """For a task that runs wholly there: its time, without any wait behind other tasks."""
+        reports = self._reports() if self.spec.may_wait else ()
+        return reports[0].seconds if len(reports) == 1 else None
+
+    def only_file(self) -> str | None:
+        return only_file(self.spec.stage.root, self.partition_id)
+
+    def name_only_file(self, error: BaseException) -> None:
+        match vars(error).get(_CALL_SITE):
+            case origin, partition, None:
+                vars(error)[_CALL_SITE] = origin, partition, self.only_file()
+
+    def _reports(self) -> list[worker.TaskReport]:
+        return self._last_reports or [worker.TaskReport._make(it.report) for it in self.streams if it.report]
 
     def locate(self, node: Node[Any], split: Partition) -> Batches[Any]:
         partition = (node.node_state.id, split.index)
@@ -212,6 +256,7 @@ class AttemptContext(TaskContext):
                 window = 1 if node.indeterminate else _WINDOW
                 nodes.append([node_state.id, stand_ins[node_state.id], [node_state.origin, window]])
                 continue
+            await self._env.executor.admit(node, self.connection.link)
             serialized = serialize_node(node)
             broadcasts.update(dict.fromkeys(serialized.broadcasts, True))
             if (broadcast := serialized.as_broadcast) is None:
@@ -240,12 +285,13 @@ class AttemptContext(TaskContext):
             inputs=inputs,
             broadcasts=placed,
             line=self._line if is_last else 0,
-            early=self._early,
+            early=self.early,
             cuts=self.cuts if is_last else b"",
             module_state=state.as_broadcast.id if state.as_broadcast else state.data,
             decimal_context=self._surroundings.decimal_context,
             fused=list(spec.fused.intersection(parents)),
             optimize=self._env.settings.optimize,
+            unplaced=bool(spec.stage.unplaced),
         )
 
     def _frame(self, records: Sequence[Any]) -> bytes:
@@ -273,11 +319,20 @@ class AttemptContext(TaskContext):
             else:
                 policy, error = policies[request.policy_id], unpack_error(request.error)
                 assert isinstance(error, Exception)
-                self.attach_call_site(error, policy.origin, self.partition_id)
-                await self.skip(policy, pickle.loads(request.record), error)
+                attach_call_site(error, policy.origin, self.partition_id, None)  # The worker may be ahead.
+                try:
+                    await self.skip(policy, pickle.loads(request.record), error)
+                except Exception as refusal:
+                    attach_call_site(refusal, policy.origin, self.partition_id, None)
+                    raise
             stream.error = None
         except BaseException as error:
-            if not (isinstance(error, asyncio.CancelledError) and (stream.closed or self._main is None)):
+            nodes = self.spec.nodes.values() if self._main and isinstance(error, Exception) else ()
+            if any(traits(node).drains for node in nodes):
+                # The failure follows the records before it, which a live source cannot give again.
+                self._passed_on = error if self._passed_on is None else self._passed_on
+                stream.error = pack_error(wire.InputFailedError("an earlier step has failed"))
+            elif not (isinstance(error, asyncio.CancelledError) and (stream.closed or self._main is None)):
                 self.fail(as_failure(error))
 
 

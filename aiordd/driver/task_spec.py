@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from graphlib import TopologicalSorter
 from typing import Any, TypeAlias
 
 from aiordd.core.builtin_node import traits
@@ -10,7 +12,7 @@ from aiordd.core.lineage import dependencies_at
 from aiordd.core.node import Node
 from aiordd.driver.stages import StageRegistry
 from aiordd.planner.plan import PhysicalPlan, PhysicalStage
-from aiordd.planner.rules.cut_stages import is_kept
+from aiordd.planner.rules.cut_stages import is_kept, links_in
 from aiordd.scheduler.graph import Stage, Task, TaskRequirements
 
 # A node's id, and the index of one of its partitions.
@@ -29,6 +31,10 @@ class TaskSpec(TaskRequirements):
     # For each partition, by dependency id: the shuffle's map stage, and its segments.
     shuffles: dict[PartitionId, dict[int, tuple[Stage, range]]] = field(default_factory=dict)
     cached: dict[PartitionId, Task] = field(default_factory=dict)
+
+    @cached_property
+    def parents_first(self) -> list[PartitionId]:
+        return list(TopologicalSorter(self.reads).static_order())
 
     def preferred_hosts(self) -> Sequence[str]:
         # A store goes by one of its workers' host names.
@@ -52,7 +58,7 @@ def task_spec(
         reads = spec.reads[partition] = []
         if state.id == stage.id:
             spec.pinned = state.pinned
-        elif is_kept(plan, node):
+        elif is_kept(plan, node, stage.unplaced):
             spec.cached[partition] = block = registry.cached(node, index)
             needs[block] = None
             continue
@@ -62,7 +68,7 @@ def task_spec(
         spec.indeterminate |= node.indeterminate
         spec.endless |= not node.dependencies and 0 < len(state.partitions or ()) <= node.width
         spec.replayable &= node.replayable
-        for link in dependencies_at(node, index):
+        for link in links_in(stage.unplaced, node) or dependencies_at(node, index):
             if isinstance(link, ShuffleDependency):
                 shuffle = plan.shuffles[link.id]
                 maps = registry.stage(shuffle.writer.node_state.id, "shuffle", shuffle.writer)

@@ -50,6 +50,22 @@ class Listener(Protocol):
     def left(self, link: Link, reason: str, culprit: int | None) -> None:
         """`culprit` is the stream whose code was running, or None if any may have been."""
 
+
+class ElasticListener(Listener, Protocol):
+    """What an executor needs besides, if its workers and stores come and go."""
+
+    def was_idle(self, link: Link) -> bool:
+        """Whether the worker has had no task since the last call."""
+
+    def drain(self, link: Link) -> None:
+        """Gives the worker no more tasks."""
+
+    def no_workers(self, error: Exception) -> None:
+        """Fails the jobs that wait for a worker."""
+
+    def has_blocks(self, store: str) -> bool:
+        """Whether some task's output is in the store."""
+
     def store_lost(self, store: str) -> None:
         """All of a store's blocks are gone."""
 
@@ -61,22 +77,27 @@ class Executor(ABC):
     hash_identity: str
     # Whether the workers are in the driver's own process, and so already see its state.
     in_process = False
+    # If it starts workers on `demand`: `workers`, or else how many there was room for at the start.
+    room = 0
 
     @abstractmethod
-    async def start(self, settings: Settings, listener: Listener) -> None:
-        """Returns once at least one worker has joined. It need not be ready yet."""
+    async def start(self, settings: Settings, listener: ElasticListener) -> None:
+        """Returns once its workers have joined, ready or not, unless it starts them on `demand`."""
+
+    def demand(self, tasks: int) -> None:  # noqa: B027
+        """Hears, after each change, how many workers the ready and running tasks could use."""
 
     @abstractmethod
     async def close(self) -> None:
         """Ends the workers and removes all blocks. Safe after a `start` that failed."""
 
     @abstractmethod
-    async def put(self, name: str, data: bytes) -> Block:
-        """Stores bytes from the driver as a block of one segment."""
+    async def put(self, name: str, data: bytes, *, replaceable: bool = False) -> Block:
+        """Stores bytes as a block of one segment. A `replaceable` one may go while no task runs."""
 
     @abstractmethod
     def remove(self, store: str, names: Sequence[str]) -> None:
         """Removes blocks in the background. Some may never have been written."""
 
-    async def admit(self, node: Any) -> None:  # noqa: B027
-        """Raises if these workers cannot run `node`, whose partitions are known by now."""
+    async def admit(self, node: Any, link: Link) -> None:  # noqa: B027
+        """Raises if the worker cannot run `node`."""

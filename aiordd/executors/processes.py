@@ -30,21 +30,37 @@ _SIGNAL_AFTER = 0.03
 _KILL_PLAIN_CODE_AFTER = 0.4
 _KILL_ANYTHING_AFTER = 3.0
 _CLOSE_SECONDS = 5.0
+_LOOK_FOR_STOP_EVERY = 1.0
 # Arrow's allocator keeps up to 200 MB that is not in use. These settings stop that, for a sixth of its speed.
 _FRUGAL_ARROW, _FRUGAL_BELOW = {"MIMALLOC_ALLOW_THP": "0", "MIMALLOC_PURGE_DELAY": "10"}, 384 << 20
 # Imports make little garbage, and are quicker without the collector. `main` turns it on.
 WORKER_BOOT = "import gc; gc.disable(); from aiordd.executors.process_main import main; main()"
 
 
+def interpreter_options() -> list[str]:
+    """This Python's options, such as -O, but for those that would ignore PYTHONHASHSEED."""
+    options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    options = ["-s" if option == "-I" else option for option in options if option != "-E"]
+    extra = [f"-Xutf8={sys.flags.utf8_mode}", f"-Xint_max_str_digits={sys.get_int_max_str_digits()}"]
+    return [*extra, *options]
+
+
+def _environment() -> dict[str, str]:
+    ignored = "PYTHON" if sys.flags.ignore_environment else ()
+    return {name: value for name, value in os.environ.items() if not name.startswith(ignored)}
+
+
 class ChildProcess(asyncio.Protocol):
     """A Python process that runs `boot`, and the socket over which it sends and takes msgpack arrays."""
 
-    def __init__(self, folder: str, settings: Settings, boot: str) -> None:
+    def __init__(self, folder: str, settings: Settings, boot: str, options: Sequence[str] = ()) -> None:
         self._loop = asyncio.get_running_loop()
         self._unpacker = wire.unpacker()
         self._closing = False
+        self._stopped_by: int | None = None
         self._disconnected = asyncio.Event()
         self._transport: Any = None
+        self._next_look: asyncio.TimerHandle | None = None
         self._socket, theirs = socket.socketpair()
         watched, self._lifeline = os.pipe()
         defaults = _FRUGAL_ARROW if settings.memory < _FRUGAL_BELOW else {}
@@ -56,12 +72,13 @@ class ChildProcess(asyncio.Protocol):
                 shared = [theirs.fileno(), watched, flags.fileno()]
                 path = [*map(str, sys.path), os.path.dirname(os.path.dirname(PACKAGE_FOLDER))]
                 # Not asyncio's subprocesses, whose child watcher may take the host's SIGCHLD.
+                python = [sys.executable, *(options or interpreter_options())]
                 self._process = subprocess.Popen(
-                    [sys.executable, "-c", boot, *map(str, [*shared, settings.memory, folder]), *path],
+                    [*python, "-c", boot, *map(str, [*shared, settings.memory, folder]), *path],
                     stdin=subprocess.DEVNULL,
                     pass_fds=shared,
                     process_group=0,
-                    env={**defaults, **os.environ, "PYTHONHASHSEED": str(settings.hash_seed)},
+                    env={**defaults, **_environment(), "PYTHONHASHSEED": str(settings.hash_seed)},
                 )
         except BaseException:
             self._socket.close()
@@ -77,6 +94,18 @@ class ChildProcess(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = transport
+        if hasattr(os, "waitid"):  # macOS has it from Python 3.13 on.
+            self._next_look = self._loop.call_later(_LOOK_FOR_STOP_EVERY, self._kill_if_stopped)
+
+    def _kill_if_stopped(self) -> None:
+        """Only at the second look, since the driver may have been stopped and continued with it."""
+        with contextlib.suppress(ChildProcessError):
+            stop = os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT)
+            if stop and self._stopped_by:
+                self.kill()
+            else:
+                self._stopped_by = stop and stop.si_status
+                self._next_look = self._loop.call_later(_LOOK_FOR_STOP_EVERY, self._kill_if_stopped)
 
     def data_received(self, data: bytes) -> None:
         self._unpacker.feed(data)
@@ -85,6 +114,8 @@ class ChildProcess(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._disconnected.set()
+        if self._next_look:
+            self._next_look.cancel()
 
     def write(self, array: Sequence[Any]) -> None:
         if not (self._closing or self._transport.is_closing()):
@@ -100,6 +131,8 @@ class ChildProcess(asyncio.Protocol):
         self.kill()
         while (status := self._process.poll()) is None:
             await asyncio.sleep(0.001)
+        if self._stopped_by:
+            return f"was stopped by {signal.Signals(self._stopped_by).name}"
         return (
             f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         )
@@ -118,13 +151,24 @@ class ChildProcess(asyncio.Protocol):
                 self._process.wait()
             self._socket.close() if self._transport is None else self._transport.abort()
             os.close(self._lifeline)
+            if os.getpid() == 1:
+                self._reap_orphans()
+
+    def _reap_orphans(self) -> None:
+        """Process 1 inherits whatever the process had started, which died with it."""
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-self._process.pid, os.WNOHANG)[0]:
+                pass
+            self._loop.call_later(_SIGNAL_AFTER, self._reap_orphans)
 
 
 class WorkerProcess(ChildProcess, Link):
     """A worker in a child process. It signals or kills that process if a closed stream does not end."""
 
-    def __init__(self, folder: str, settings: Settings, boot: str = WORKER_BOOT) -> None:
-        super().__init__(folder, settings, boot)
+    def __init__(
+        self, folder: str, settings: Settings, boot: str = WORKER_BOOT, options: Sequence[str] = ()
+    ) -> None:
+        super().__init__(folder, settings, boot, options)
         self.pid = self._process.pid
         self.id = f"process-{self.pid}"
         self._streams: set[int] = set()
@@ -185,12 +229,17 @@ class ProcessExecutor(LocalExecutor):
 
     def __init__(self) -> None:
         self.tasks = TaskOwner()
+        self._unkept: list[WorkerProcess] = []
 
     async def start(self, settings: Settings, listener: Listener) -> None:
         self.hash_identity = f"{hash_identity()}/{settings.hash_seed}"
         self.open_scratch(settings)
-        await self.tasks.open()
+        # First, so that they start up while this process imports anyio.
         for _ in range(settings.workers or usable_cores()):
+            self._unkept.append(self.spawn(settings))
+            await asyncio.sleep(0)
+        await self.tasks.open()
+        while self._unkept:
             await self.add_worker(settings, listener)
 
     async def add_worker(self, settings: Settings, listener: Listener) -> None:
@@ -206,7 +255,7 @@ class ProcessExecutor(LocalExecutor):
         while True:
             started = False
             try:
-                worker = self.spawn(settings)
+                worker = self._unkept.pop(0) if self._unkept else self.spawn(settings)
                 worker.hosts = self.hosts
                 await worker.serve(listener, joined)
                 started = worker.started
@@ -220,4 +269,6 @@ class ProcessExecutor(LocalExecutor):
 
     async def close(self) -> None:
         await self.tasks.close()
+        while self._unkept:
+            await self._unkept.pop().close(0)
         await super().close()

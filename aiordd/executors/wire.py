@@ -25,6 +25,10 @@ from aiordd.storage.codec import Framer, decode
 T = TypeVar("T")
 
 
+class InputFailedError(Exception):
+    """Stands for an error on the loop while it passes through a worker. The driver keeps the original."""
+
+
 class Open(NamedTuple):
     stream: int
     # To a worker, a `TaskDescription`. From one, a `Read` or a `Skip`, tagged.
@@ -36,6 +40,8 @@ class Frame(NamedTuple):
     stream: int
     data: bytes
     input_file: Any
+    # The path that its records are from, if they are known to share one.
+    record_file: str | None
 
 
 class Credit(NamedTuple):
@@ -167,9 +173,10 @@ class Incoming:
                     await self._arrived.wait()
                     continue
                 await task.pause()
-                _, self.frame, input_file = self._frames.popleft()
+                _, self.frame, input_file, record_file = self._frames.popleft()
                 if input_file:
                     task.input_file = InputFile(*input_file)
+                task.record_files.arrive(record_file)
                 yield decode(self.frame)
                 used += 1
                 if 2 * used >= self._window and not self.ended.done():
@@ -222,7 +229,7 @@ class Outgoing:
     async def send_all(self, batches: Batches[Any], task: TaskContext, framer: Framer) -> None:
         async with aclosing(framer.all_frames(batches)) as frames:
             async for frame, _ in frames:
-                self._peer.send(Frame(self.id, frame, task.input_file))
+                self._peer.send(Frame(self.id, frame, task.input_file, task.record_files.in_hand))
                 self._credit -= 1
                 # Before the next batch is made, not after: its calls may cost money.
                 while not self._credit:

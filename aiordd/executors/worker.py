@@ -2,18 +2,19 @@
 
 import asyncio
 import contextvars
-import dataclasses
 import importlib
 import logging
 import os
 import pickle
 import signal
 import sys
-from collections.abc import Callable, MutableSequence
+from collections.abc import Callable, MutableSequence, Sequence
 from contextlib import aclosing, suppress
+from time import perf_counter
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+from aiordd.compiler.effects import node_may_edit
 from aiordd.core.batches.stalls import Stalls
 from aiordd.core.batches.streams import Batches
 from aiordd.core.dependency import ShuffleDependency
@@ -23,7 +24,7 @@ from aiordd.core.node import Node
 from aiordd.core.node_state import NodeState, Partition
 from aiordd.core.pacing import SLICE, Pacer, Ticker
 from aiordd.core.skipping import ErrorPolicy
-from aiordd.core.task import TaskContext, current_task
+from aiordd.core.task import TaskContext, counts_of, current_task
 from aiordd.executors import wire
 from aiordd.executors.base import Message
 from aiordd.nodes.io.cache import CachedBlocks
@@ -52,6 +53,9 @@ _PROGRESS_SECONDS = 0.2
 _LONGEST_WAIT = 0.05
 
 Turn = asyncio.Task[bool]
+
+# From Python 3.14 on, the current task belongs to the thread, so another loop cannot start one beside it.
+_swap_task = getattr(asyncio.tasks, "_swap_current_task", lambda loop, task: None)
 
 
 def stop_slot(stream_id: int) -> int:
@@ -84,6 +88,21 @@ class TaskDescription(NamedTuple):
     decimal_context: bytes
     fused: list[int]
     optimize: bool
+    unplaced: bool
+
+
+class TaskReport(NamedTuple):
+    """What a worker says about a task, now and then and at its end."""
+
+    # The fields of its `Metrics`.
+    counts: Sequence[int]
+    # At the end, any accumulator updates, pickled.
+    updates: bytes | None
+    # From `Readings.positions` and `Workspace.blocks_read`.
+    positions: Sequence[Any]
+    blocks_read: Sequence[float]
+    # At the end, the time since it began, which may be well after it was sent.
+    seconds: float | None
 
 
 class _OnLoop(Node[Any]):
@@ -100,7 +119,7 @@ class _OnLoop(Node[Any]):
 class _UserCode:
     """Shows the driver whose code is running, and hides this loop so that the code can run its own."""
 
-    __slots__ = ("_flags", "_loop", "_stream_id", "module_state")
+    __slots__ = ("_flags", "_loop", "_stream_id", "_task", "module_state")
 
     def __init__(self, flags: MutableSequence[int], stream_id: int) -> None:
         self._flags = flags
@@ -111,12 +130,15 @@ class _UserCode:
     def __enter__(self) -> None:
         if self.module_state:
             module_state.apply(self.module_state)
+        self._task = _swap_task(self._loop, None)
         asyncio._set_running_loop(None)
         self._flags[RUNNING] = self._stream_id
 
     def __exit__(self, *exc_info: object) -> None:
         self._flags[RUNNING] = 0
         asyncio._set_running_loop(self._loop)
+        _swap_task(self._loop, self._task)
+        self._task = None  # Its context leads back here, and the cycle would keep the job's values alive.
 
 
 class WorkerTask(TaskContext):
@@ -128,11 +150,13 @@ class WorkerTask(TaskContext):
         super().__init__(*description[:3], worker.pacer, worker.resources)
         self.stream = stream
         self.interrupted = False
+        self._began, self._is_whole_task = perf_counter(), bool(description.line)
         self.clock = worker.ticker
         self.user_code = _UserCode(worker.flags, stream.id)
         self.splits: dict[tuple[int, int], Partition] = {}
         self._worker = worker
         self.fused, self.optimize = description.fused, description.optimize
+        self.unplaced = description.unplaced
         self.memory = worker.memory_pool.size
         inputs = {(source, segment): blocks for source, _, segment, blocks in description.inputs}
         segments: dict[tuple[int, int], list[int]] = {}
@@ -184,10 +208,14 @@ class WorkerTask(TaskContext):
         self._worker.send(wire.Progress(self.stream.id, self.report(final=False)))
         self.show_progress_later()
 
-    def report(self, *, final: bool) -> list[Any]:
-        """The counters, and at the end any accumulator updates, pickled."""
-        counts = [getattr(self.metrics, field.name) for field in dataclasses.fields(self.metrics)]
-        return [counts, dumps(self.updates) if final and self.updates else None]
+    def report(self, *, final: bool) -> TaskReport:
+        counts = counts_of(self.metrics)
+        if not final:
+            return TaskReport(counts, None, self.readings.positions(), self.workspace.blocks_read(), None)
+        # The driver may still be using the last node's records, unless they were all that the task is for.
+        last = () if self._is_whole_task else self.readings.positions()[:1]
+        updates = dumps(self.updates) if self.updates else None
+        return TaskReport(counts, updates, last, (1, 1), perf_counter() - self._began)
 
 
 class Worker(wire.Peer):
@@ -253,6 +281,10 @@ class Worker(wire.Peer):
             return False
         del ahead
         await self._run(stream, description)
+        # Now, since the next task may begin in this turn of the loop, and hold it for long.
+        assert stream.task is not None
+        stream.task.remove_done_callback(stream.end)
+        stream.end()
         return stream.error is None
 
     async def _run(self, stream: wire.Outgoing, description: TaskDescription) -> None:
@@ -269,7 +301,11 @@ class Worker(wire.Peer):
                     framer = Framer(seconds=SLICE / 2, cuts=task.workspace.earlier_cuts.get(STREAMED, ()))
                     await stream.send_all(task.open(root, Partition(description.split_index)), task, framer)
                 finally:
-                    await task.complete()
+                    try:
+                        await task.complete()
+                    except asyncio.CancelledError:  # It was ending already, and callbacks may be left.
+                        await task.complete()
+                        raise
                     stream.report = task.report(final=True)
             stream.error = None
         except BaseException as error:
@@ -312,6 +348,7 @@ class Worker(wire.Peer):
                 vars(node).update(node_state=NodeState(found.node_id, CallSite(*origin)), window=window)
             found.nodes[found.node_id] = node
         found.node_id = None
+        task.may_edit = any(node_may_edit(it) for it in found.nodes.values() if not isinstance(it, _OnLoop))
         task.splits = unpack(description.splits) if description.splits else {}
         for resource in found.resources:
             await self.resources.enter(resource)

@@ -10,14 +10,12 @@ from aiordd.context import Context
 from aiordd.core.errors import JobCancelledError
 from aiordd.fastapi.inbox import CLIENT_LEFT, Inbox
 from aiordd.fastapi.lifetime import context_of
+from aiordd.fastapi.routes import route_name
 
 
 async def _name_jobs(connection: HTTPConnection) -> AsyncIterator[str]:
     """Lasts through a streamed response and background tasks."""
-    # The route's pattern, since the path itself may hold a token or a person's name.
-    name = (
-        f"{connection.scope.get('method', 'WEBSOCKET')} {getattr(connection.scope.get('route'), 'path', '')}"
-    )
+    name = route_name(connection)
     with context_of(connection).job_group(name) as group:
         try:
             yield name

@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from aiordd.core.errors import CallSite, ShippingError
-from aiordd.formats.commit.committer import MANIFEST, part_name
+from aiordd.formats.commit.committer import part_name
+from aiordd.formats.commit.earlier_output import MANIFEST
 from aiordd.formats.pickles import PickleInputFormat, PickleOutputFormat
 from aiordd.fs.file_errors import FileFormatError, UnfinishedOutputError, changed
 from aiordd.fs.filesystems import File, Location, join

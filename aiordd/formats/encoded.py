@@ -6,16 +6,18 @@ from contextlib import aclosing
 from typing import TypeVar
 
 from aiordd.core.arguments import byte_size
-from aiordd.formats.framing import Frames, Framing, framed, owned
+from aiordd.core.batches.arrays import NeedsRowsError, load_arrow
+from aiordd.core.batches.vector import BATCH_BYTES
+from aiordd.core.scan import WORTH_A_CALL
+from aiordd.formats.framing import Frames, Framing, framed, gathered, owned
 from aiordd.formats.input import MAX_RECORD_SIZE, FileInputFormat, FileSplit
-from aiordd.fs.compression import SIGNATURE_SIZE, refuse_packed
+from aiordd.fs.compression import SIGNATURE_SIZE, codec_of, refuse_packed
 from aiordd.fs.file_errors import FileFormatError, malformed
 from aiordd.fs.filesystems import Blocks, File
 
 T_co = TypeVar("T_co", covariant=True)
 
 SKIP_HINT = 'To go on without such records, pass on_error="skip" and max_errors=.'
-
 # In these, the bytes of a character never appear inside another, so a split may start anywhere.
 _SELF_SYNCHRONISING = ("utf-8", "ascii", "iso8859-", "cp125", "koi8-", "mac-roman")
 # Plain letters in UTF-16 or UTF-32 are also valid UTF-8, so decoding alone would not notice.
@@ -80,9 +82,19 @@ class EncodedInputFormat(FileInputFormat[T_co]):
             except UnicodeError as error:
                 raise self.undecodable(path, 0, str(error)) from None
 
-    async def frames(self, split: FileSplit, framing: Framing) -> Frames:
+    async def frames(self, split: FileSplit, framing: Framing, in_columns: bool = False) -> Frames:
         """The records that belong to `split`, in blocks, without a byte-order mark."""
-        frames = framed(self.blocks(split), split.start, framing, split.path, self.max_record_size)
+        content = split.file.content
+        is_as_stored = not self.recodes and codec_of(split.path) is None
+        if content and is_as_stored and split.length == len(content) <= self.max_record_size:
+            # A small file that was fetched whole is one frame.
+            if (opened := self.opening(split.path, content))[1]:
+                yield opened
+            return
+        blocks = self.blocks(split)
+        if in_columns and codec_of(split.path) is not None:
+            blocks = gathered(blocks, BATCH_BYTES)
+        frames = framed(blocks, split.start, framing, split.path, self.max_record_size)
         if not split.is_whole_file:
             frames = owned(frames, split.start, split.end, framing)
         async with aclosing(frames):
@@ -103,6 +115,22 @@ class EncodedInputFormat(FileInputFormat[T_co]):
             raise self.undecodable(path, head.index(0), "it has the zero bytes of UTF-16 or UTF-32")
         text = head.removeprefix(codecs.BOM_UTF8) if self.codec[0] == "utf-8" else head
         return len(head) - len(text), text
+
+    def as_utf8(self, frame: bytes) -> bytes:
+        """For Arrow, which takes no other encoding and no lone surrogate."""
+        try:
+            return frame if frame.isascii() else frame.decode(*self.codec).encode()
+        except UnicodeError:
+            raise NeedsRowsError from None
+
+    async def reads_columns(self, split: FileSplit) -> bool:
+        """Only on a task's own copy can this be true. Arrow gains from fewer, larger frames."""
+        if not self.gives_columns(self.scan) or split.length < WORTH_A_CALL:
+            return False
+        if codec_of(split.path) is None:  # A decompressor copies what is left of its input for each piece.
+            self.buffer_size = BATCH_BYTES
+        await load_arrow()
+        return True
 
     def decode(self, path: str, offset: int, data: bytes) -> str:
         try:

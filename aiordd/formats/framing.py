@@ -72,6 +72,22 @@ def end_of_whole(data: bytes, framing: Framing) -> int:
     return framing.next_end(data, max(len(data) - 1, 0)) or framing.last_end(data, 0)
 
 
+async def gathered(blocks: Blocks, size: int) -> Blocks:
+    """Joins small blocks. An error comes after the bytes before it."""
+    pending = bytearray()
+    try:
+        async with aclosing(blocks):
+            async for block in blocks:
+                pending += block
+                if len(pending) >= size:
+                    yield bytes(pending)
+                    pending.clear()
+    except Exception:
+        yield bytes(pending)
+        raise
+    yield bytes(pending)
+
+
 async def framed(blocks: Blocks, offset: int, framing: Framing, path: str, limit: int) -> Frames:
     """Only the last frame may lack a terminator. A record of more than `limit` bytes is refused.
 

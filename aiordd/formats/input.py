@@ -5,7 +5,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from aiordd.core.batches.streams import Batches, batched_from, unbatched
 from aiordd.core.pacing import Pacer
+from aiordd.core.scan import Scan
 from aiordd.core.task import TaskContext
+from aiordd.formats.key_value_folders import FolderColumns
 from aiordd.fs.compression import codec_of, decompressed
 from aiordd.fs.filesystems import BUFFER_SIZE, Blocks, File, HostedRange
 from aiordd.fs.requests import for_each
@@ -48,6 +50,15 @@ class InputFormat(Generic[T_co]):
     reads_empty_files = False
     # Whether it reads inside `key=value` folders, whose names then give each dict those columns.
     reads_folder_columns = False
+    # For aiordd's own formats: the least input at which one gains from a `Scan`. A task's copy is given
+    # its scan, and what the folders add to a file's rows.
+    scans_from: int | None = None
+    has_fields = False
+    scan = Scan()
+    folder_columns = FolderColumns()
+
+    def gives_columns(self, scan: Scan) -> bool:
+        return bool(scan.as_columns)
 
     async def get_splits(self, files: Sequence[File], min_partitions: int) -> Sequence[Any]:
         """The pieces to read, in order: FileSplits, or anything that can be pickled. It runs on the loop."""

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import aclosing, suppress
-from functools import cache
+from functools import lru_cache
 from io import BytesIO
 from itertools import filterfalse
 from math import isfinite
-from typing import Any
+from typing import Any, TypedDict, cast
 
+from aiordd.core.batches.arrays import NeedsRowsError, pa, require
+from aiordd.core.batches.columns import Columns, without_columns
 from aiordd.core.batches.streams import Batches
+from aiordd.core.scan import WORTH_COLUMNS, Scan
 from aiordd.core.skipping import ErrorPolicy
 from aiordd.core.task import TaskContext
 from aiordd.formats.encoded import SKIP_HINT, EncodedInputFormat
@@ -21,14 +24,23 @@ from aiordd.fs.file_errors import FileFormatError, malformed
 _JSON_KINDS = frozenset({str, int, float, bool, type(None), list, tuple, dict})
 
 
-@cache
-def json_parser() -> Callable[[str | bytes], Any]:
-    """A faster function with the results and errors of `json.loads`."""
+@lru_cache(maxsize=64)
+def _decoder(fields: frozenset[str] | None) -> Callable[[str | bytes], Any]:
+    """With `fields`, it takes only objects, and leaves their other fields out."""
+    import msgspec
+
+    some = Any if fields is None else cast(Any, TypedDict)("Fields", dict.fromkeys(fields, Any), total=False)
+    return msgspec.json.Decoder(some).decode
+
+
+@lru_cache(maxsize=64)
+def json_parser(fields: frozenset[str] | None = None) -> Callable[[str | bytes], Any]:
+    """A faster function with the results and errors of `json.loads`, as far as `fields` go."""
     import json
 
     import msgspec
 
-    decode = msgspec.json.Decoder().decode
+    decode = _decoder(fields)
 
     def parse(text: str | bytes) -> Any:
         if type(text) is str or type(text) is bytes:
@@ -45,18 +57,30 @@ class JsonLinesInputFormat(EncodedInputFormat[Any]):
     """Decodes a frame at once, and line by line only if that fails."""
 
     reads_folder_columns = True
+    scans_from = WORTH_COLUMNS
 
     def __init__(self, policy: ErrorPolicy, encoding: str, errors: str, max_record_size: int | str) -> None:
         super().__init__(encoding, errors, max_record_size)
         self._policy = policy
 
+    def gives_columns(self, scan: Scan) -> bool:
+        return bool(scan.as_columns) and scan.fields is not None and self._policy.raises
+
     async def read_batches(self, split: FileSplit, task: TaskContext) -> Batches[Any]:
         # Only a reader that began at the start knows line numbers.
         number = 1 if split.start == 0 else None
-        async with aclosing(self.frames(split, Lines())) as frames:
+        # Where bad lines are skipped, a fault in any field changes the result.
+        fields = self.scan.fields if self._policy.raises else None
+        in_columns = await self.reads_columns(split)
+        async with aclosing(self.frames(split, Lines(), in_columns)) as frames:
             async for offset, frame in frames:
+                if in_columns and fields is not None and (rows := self._columns(frame, fields)):
+                    number = number and number + len(rows)
+                    yield rows
+                    continue
+                in_columns = False
                 lines = frame.splitlines(keepends=True) if b"\r" in frame else BytesIO(frame).readlines()
-                if records := self._at_once(lines):
+                if records := self._at_once(lines, fields):
                     number = number and number + len(lines)
                 else:
                     for line in lines:
@@ -70,11 +94,27 @@ class JsonLinesInputFormat(EncodedInputFormat[Any]):
                         number = number and number + 1
                 yield records
 
-    def _at_once(self, lines: list[bytes]) -> list[Any]:
+    def _columns(self, frame: bytes, fields: frozenset[str]) -> Columns | None:
+        from aiordd.compiler.columns.json_fields import decode_text
+
+        try:
+            require(b"\r" not in frame or frame.count(b"\r") == frame.count(b"\r\n"))
+            rows = decode_text(
+                memoryview(self.as_utf8(frame))[: -1 if frame.endswith(b"\n") else None], fields
+            )
+        except NeedsRowsError:
+            return None
+        return (
+            Columns(pa.Table.from_arrays(rows.flatten(), schema=pa.schema(rows.type)))
+            if rows.type.num_fields
+            else without_columns(len(rows))
+        )
+
+    def _at_once(self, lines: list[bytes], fields: frozenset[str] | None) -> list[Any]:
         import msgspec
 
         # Not `decode_lines`, which accepts two values on a line, and one value over two.
-        decode = msgspec.json.Decoder().decode
+        decode = _decoder(fields)
         for some in (lines, filterfalse(bytes.isspace, lines)):
             texts = some if self.codec[0] == "utf-8" else (line.decode(*self.codec) for line in some)
             with suppress(ValueError, msgspec.DecodeError, RecursionError):

@@ -1,14 +1,17 @@
 """Columns that are kept in folder names, as in `sales/date=2027-01-01/country=NO/part-00000.parquet`."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from datetime import date
+from math import isfinite
 from numbers import Real
 from typing import Any
 from urllib.parse import quote, unquote
 
-from aiordd.core.batches.columns import Columns, arrow
+from aiordd.core.batches.arrays import may_be_absent, pa
+from aiordd.core.batches.columns import Columns, without_columns
+from aiordd.core.scan import Bounds
 from aiordd.formats.arrow.schemas import packed, unpacked
 from aiordd.fs.filesystems import File
 from aiordd.fs.listing import HIDDEN
@@ -50,6 +53,14 @@ def _text_of(key: str, value: Any) -> str:
     raise TypeError(f"a {type(value).__name__} in {key!r} cannot name a folder; convert it to text in a map")
 
 
+def is_misread(value: object) -> bool:
+    """Whether JSON can hold `value`, and a reader could take another type from a folder's name."""
+    if type(value) is str:
+        return bool(_INTEGER.fullmatch(value))
+    # A whole number is read as text if another folder's value is not one.
+    return type(value) in (bool, int) or (type(value) is float and isfinite(value))
+
+
 def texts_in(folders: str) -> dict[str, str | None]:
     """The columns that a path of folders gives, as text."""
     pairs = (name.split("=", 1) for name in folders.split("/") if name.find("=") > 0)
@@ -85,15 +96,27 @@ class FolderColumns:
             return batch
         texts = dict.fromkeys(self.is_integer) | self._texts_of(file)
         if isinstance(batch, Columns):
-            return Columns(self._in_table(batch.table, texts))
+            if not any(may_be_absent(field) and field.name in texts for field in batch.table.schema):
+                return Columns(self._in_table(batch.table, texts))
+            batch = list(batch)
         values = {key: int(text) if text and self.is_integer[key] else text for key, text in texts.items()}
         for record in (record for record in batch if type(record) is dict):
             for key, value in values.items():
                 record.setdefault(key, value)
         return batch
 
+    def bounds(self, file: File, names: Collection[str], schema: Any = None) -> dict[str, Bounds]:
+        """What its folders give to all rows of a file that has the columns `names`, and perhaps `schema`."""
+        one: Sequence[Any] = (
+            [{}] if schema is None or not self.is_integer else without_columns(1, schema.metadata)
+        )
+        row = self.added(one, file)[0]
+        return {
+            key: Bounds(value, value, value is None, True) for key, value in row.items() if key not in names
+        }
+
     def _in_table(self, table: Any, texts: Mapping[str, str | None]) -> Any:
-        pa, written = arrow(), written_types(table.schema)
+        written = written_types(table.schema)
         for key, text in texts.items():
             if key not in table.schema.names:
                 kind = pa.int64() if self.is_integer[key] else pa.string()
@@ -113,11 +136,9 @@ _TYPES = b"aiordd.folder_columns"
 def with_written_types(schema: Any, folder_fields: Sequence[Any]) -> Any:
     if not folder_fields:
         return schema
-    return schema.with_metadata(
-        {**(schema.metadata or {}), _TYPES: packed(arrow().schema(folder_fields)).hex()}
-    )
+    return schema.with_metadata({**(schema.metadata or {}), _TYPES: packed(pa.schema(folder_fields)).hex()})
 
 
 def written_types(schema: Any) -> Any:
     stored = (schema.metadata or {}).get(_TYPES)
-    return unpacked(bytes.fromhex(stored.decode())) if stored else arrow().schema([])
+    return unpacked(bytes.fromhex(stored.decode())) if stored else pa.schema([])

@@ -43,6 +43,8 @@ class TableOutputFormat(OutputFormat[Any]):
     """
 
     writes_empty_files = False
+    # Whether it writes through Arrow, and so gains from any source that can give columns.
+    is_columnar = False
     # In the format's own encoding. Before `write`, the one to use, or None to go by the records. After it,
     # the one that was used. With a schema and no records, `write` gives a file of no rows.
     schema: bytes | None = None

@@ -5,16 +5,24 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
 from typing import Any
 
+from aiordd.core.batches.arrays import MOST_REPEATED_BYTES, NeedsRowsError, require, split_text
 from aiordd.core.batches.streams import Batches
+from aiordd.core.batches.vector import Vector
+from aiordd.core.scan import WORTH_COLUMNS, Scan
 from aiordd.core.task import TaskContext
 from aiordd.formats.encoded import EncodedInputFormat
 from aiordd.formats.framing import Delimited, Framing, Lines, end_of_whole
 from aiordd.formats.input import MAX_RECORD_SIZE, FileSplit
 from aiordd.formats.output import OutputFormat
 
+# Longer lines cost little but copying, of which columns do more: a shuffle of 1 kB lines takes twice as long.
+_LONG_LINE, _SAMPLE = 256, 32 * 1024
+
 
 class TextInputFormat(EncodedInputFormat[str]):
     """Hadoop's line reader: records end at LF, CR or CRLF, or else at `delimiter`."""
+
+    scans_from = WORTH_COLUMNS
 
     def __init__(
         self,
@@ -33,9 +41,18 @@ class TextInputFormat(EncodedInputFormat[str]):
             self.splittable = self.splittable and not delimited.overlaps_itself
             self.expects_nul = "\0" in delimiter
 
+    def gives_columns(self, scan: Scan) -> bool:
+        return bool(scan.as_columns) and self._delimiter is None
+
     async def read_batches(self, split: FileSplit, task: TaskContext) -> Batches[str]:
-        async with aclosing(self.frames(split, self._framing)) as frames:
+        in_columns = await self.reads_columns(split)
+        async with aclosing(self.frames(split, self._framing, in_columns)) as frames:
             async for offset, frame in frames:
+                if in_columns and not self.scan.parts_lines:
+                    in_columns = frame.count(b"\n", 0, _SAMPLE) * _LONG_LINE > min(len(frame), _SAMPLE)
+                if in_columns and (lines := self._lines(frame)):
+                    yield lines
+                    continue
                 try:
                     text = frame.decode(*self.codec)
                 except UnicodeDecodeError as error:
@@ -43,6 +60,16 @@ class TextInputFormat(EncodedInputFormat[str]):
                         yield self._records(frame[:end].decode(*self.codec))
                     raise self.undecodable(split.path, offset + error.start, error.reason) from None
                 yield self._records(text)
+
+    def _lines(self, frame: bytes) -> Vector | None:
+        if b"\r" in frame:
+            frame = frame.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        try:
+            require(len(frame) < MOST_REPEATED_BYTES)
+            lines = split_text(self.as_utf8(frame), b"\n")
+        except NeedsRowsError:
+            return None
+        return Vector(lines[:-1] if frame.endswith(b"\n") else lines)
 
     def _records(self, text: str) -> list[str]:
         if self._delimiter is None and "\r" in text:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from aiordd.core.errors import redact
+from aiordd.core.urls import WEB, has_unescaped_password, links_of, without_secrets
 from aiordd.fs.filesystems import Location
 from aiordd.fs.local_files import LocalFileSystem
 
@@ -29,8 +29,9 @@ class Address:
         text = text.removeprefix("file://")
         self.is_local = "://" not in text
         if self.is_local and re.match(r"[a-z][a-z0-9+]+:/", text):
+            url = without_secrets(text.replace(":/", "://", 1))
             raise ValueError(
-                f"{redact(text.replace(':/', '://', 1))} was given with one slash, which is what Path() does "
+                f"{url} was given with one slash, which is what Path() does "
                 'to a URL. Give a URL as a string; for a local folder of that name, start with "./".'
             )
         # Now, since the working directory may change, and a worker has its own.
@@ -41,14 +42,28 @@ class Address:
         self.in_process = text.startswith("memory://") or "::memory://" in text
 
     def __str__(self) -> str:
-        return redact(self._url)
+        return self._url if self.is_local else without_secrets(self._url)
 
     async def locate(self) -> Location:
         if self.is_local:
             return Location(_LOCAL, self._url)
+        from aiordd.fs.hdfs_files import WebHdfsFileSystem
         from aiordd.fs.http_files import HttpFileSystem
         from aiordd.fs.remote_files import RemoteFileSystem
+        from aiordd.fs.s3_files import S3FileSystem
 
-        kind = HttpFileSystem if self._url.startswith(("http://", "https://")) else RemoteFileSystem
+        # A client would send the user's name as the host, and the rest of the password as the path.
+        if any(map(has_unescaped_password, links_of(self._url))):
+            raise ValueError(
+                f"{self} was given with a password that holds '/', '?', '#' or a bracket. "
+                "Percent-encode it, or pass it in storage_options."
+            )
+        kind: type[RemoteFileSystem] = RemoteFileSystem
+        if self._url.startswith(WEB):
+            kind = HttpFileSystem
+        elif self._url.startswith(("s3://", "s3a://")):
+            kind = S3FileSystem
+        elif self._url.lower().startswith("webhdfs://"):
+            kind = WebHdfsFileSystem
         system = kind(self._url, self._option_layers)
         return Location(system, await system.resolve())

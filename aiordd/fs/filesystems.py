@@ -10,7 +10,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any, NamedTuple, TypeAlias
 
 from aiordd.core.lifetimes import stop
@@ -43,6 +43,9 @@ class File(NamedTuple):
 
     def __repr__(self) -> str:
         return f"File({self.path!r}, size={self.size})"  # `name` may hold credentials.
+
+    def reached(self, position: int) -> None:
+        """For progress, from a reader that fetches much at once and decodes it bit by bit."""
 
     def holding(self, content: bytes) -> File:
         return File(*self[:-1], content)
@@ -139,6 +142,14 @@ class FileSystem(ABC):
 
     @abstractmethod
     async def remove_if_empty(self, folder: str) -> None: ...
+
+    async def content_of(self, name: str) -> bytes | None:
+        """Of a small file, or None if there is none."""
+        with suppress(FileNotFoundError):
+            if (entry := await self.entry(name)) is not None:
+                (file,) = await self.describe([entry])
+                return await file.read()
+        return None
 
     async def hosted_ranges(self, file: File) -> Sequence[HostedRange]:
         return ()

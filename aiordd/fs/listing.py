@@ -10,25 +10,36 @@ from aiordd.fs.file_errors import FileFormatError, UnfinishedOutputError, change
 from aiordd.fs.filesystems import Entry, File, Location, join
 
 SUCCESS, TEMPORARY, COMMITTING = "_SUCCESS", "_temporary", "_COMMITTING"
-DELTA_LOG = "_delta_log"
+# The folders that mark a table whose files also hold rows that were deleted or replaced.
+TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 HIDDEN = ("_", ".")
 # The folder of one of our saves in `_temporary`. Hadoop's jobs have other names.
 SAVE_JOB = re.compile(r"[0-9a-f]{16}")
 
 _WILDCARD = re.compile(r"[*?\[]")
+_PATTERN = re.compile(r"[*?\[{]")
 _CHOICE = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
 
 async def list_files(
-    location: Location, *, recursive: bool = False, key_value_folders: bool = False
+    location: Location, checked: set[str], *, recursive: bool = False, key_value_folders: bool = False
 ) -> list[File] | None:
-    """The files in order of name, or None if nothing matches. A name that exists is never a pattern."""
-    return await _Listing(location, recursive, key_value_folders).files()
+    """The files in order of name, or None if nothing matches. A name that exists is never a pattern.
+
+    A source's paths share `checked`, so that a folder is checked once however many of its files they name.
+    """
+    return await _Listing(location, checked, recursive, key_value_folders).files()
 
 
 def is_key_value(name: str) -> bool:
     base = name.rpartition("/")[2]
-    return base.find("=") > 0 and not base.startswith(HIDDEN)
+    return base.find("=") > 0 and not base.startswith(".")
+
+
+def is_hidden(entry: Entry) -> bool:
+    # An archive that was made of "." has a folder of that name.
+    base = entry.base
+    return base.startswith(HIDDEN) and not (entry.is_folder and (base == "." or is_key_value(base)))
 
 
 def tables_above(name: str) -> Iterator[str]:
@@ -61,7 +72,10 @@ def _choices(pattern: str) -> Iterator[str]:
 class _Listing:
     """One walk of a location. It only reads, and refuses output that a save has not finished."""
 
-    def __init__(self, location: Location, recursive: bool, key_value_folders: bool) -> None:
+    def __init__(
+        self, location: Location, checked: set[str], recursive: bool, key_value_folders: bool
+    ) -> None:
+        self._checked = checked
         self._key_value_folders = key_value_folders
         self._system, self._name = location
         self._recursive = recursive
@@ -73,6 +87,8 @@ class _Listing:
     async def files(self) -> list[File] | None:
         await self._watch(tables_above(self._name))
         exact = await self._system.entry(self._name)
+        if not (exact.is_folder if exact else _PATTERN.search(self._name)):
+            await self._watch_folders_of([self._name])
         matches = [exact] if exact else await self._expand_pattern()
         if not matches:
             await self._check_unchanged()
@@ -108,7 +124,11 @@ class _Listing:
         entries = await self._system.entries([join(folder, SUCCESS) for folder in folders])
         marks = {folder: e for folder, e in zip(folders, entries, strict=True) if e and not e.is_folder}
         stamps: dict[str, object] = dict.fromkeys(folders)
-        for folder, file in zip(marks, await self._system.describe(list(marks.values())), strict=True):
+        try:
+            files = await self._system.describe(list(marks.values()))
+        except FileNotFoundError:  # A commit has just set one aside.
+            raise changed(self._system.path_of(self._name)) from None
+        for folder, file in zip(marks, files, strict=True):
             # All empty S3 objects have one ETag.
             stamps[folder] = file.version, (marks[folder].details or {}).get("LastModified")
         return stamps
@@ -117,20 +137,33 @@ class _Listing:
         if new := [table for table in dict.fromkeys(tables) if table not in self._tables]:
             # Access may have been granted to one partition alone.
             with suppress(PermissionError):
-                for table, log in zip(
-                    new, await self._system.entries([join(table, DELTA_LOG) for table in new]), strict=True
-                ):
-                    if log:
-                        raise _delta_table(self._system.path_of(table))
+                for table, logs in (await self._names_in(new, TABLE_LOGS)).items():
+                    _refuse_logged(self._system.path_of(table), logs)
                 self._tables |= await self._table_stamps(new)
+
+    async def _watch_folders_of(self, names: Iterable[str]) -> None:
+        """A list of a folder's parts, as `glob.glob` makes, must not be a way round that folder's checks."""
+        folders = []
+        for name in names:
+            folder, slash, base = name.rpartition("/")
+            is_part = base.startswith("part-") or base.endswith(".parquet") or is_key_value(folder)
+            if is_part and "://" not in name and not base.startswith(HIDDEN):
+                for table in (folder or slash, *tables_above(folder)):
+                    if (path := self._system.path_of(table)) not in self._checked:
+                        self._checked.add(path)
+                        folders.append(table)
+        await self._watch(folders)
+
+    async def _names_in(self, folders: Sequence[str], names: Collection[str]) -> dict[str, list[str]]:
+        """Those of `names` that each folder has."""
+        found = iter(await self._system.entries([join(folder, name) for folder in folders for name in names]))
+        return {folder: [name for name in names if next(found)] for folder in folders}
 
     async def _table_stamps(self, tables: Sequence[str]) -> dict[str, object]:
         stamps = await self._stamps_of(tables)
         bare = [table for table in tables if stamps[table] is None]
-        markers = await self._system.entries([join(table, COMMITTING) for table in bare])
-        for table, marker in zip(bare, markers, strict=True):
-            if marker:
-                raise _unfinished(self._system.path_of(table), True)
+        for table, markers in (await self._names_in(bare, (COMMITTING, TEMPORARY))).items():
+            await refuse_unfinished(Location(self._system, table), markers, has_data=True)
         return stamps
 
     async def _gather(self, entries: Sequence[Entry], files: dict[str, Entry]) -> list[str]:
@@ -143,7 +176,7 @@ class _Listing:
 
     async def _expand_pattern(self) -> list[Entry]:
         parts = self._name.split("/")
-        fixed = next((i for i, part in enumerate(parts) if re.search(r"[*?\[{]", part)), None)
+        fixed = next((i for i, part in enumerate(parts) if _PATTERN.search(part)), None)
         if fixed is None:
             return []
         while fixed < len(parts) - 1 and await self._system.entry("/".join(parts[: fixed + 1])):
@@ -169,8 +202,9 @@ class _Listing:
             else:
                 if is_key_value(part) and "://" not in root:
                     await self._watch(folder for folder in folders if not is_key_value(folder))
-                entries = await self._system.entries([join(folder, part) for folder in folders])
-                matches = [entry for entry in entries if entry]
+                names = [join(folder, part) for folder in folders]
+                await self._watch_folders_of(names if depth == len(parts) else ())
+                matches = [entry for entry in await self._system.entries(names) if entry]
         return matches
 
     async def _inside(self, folders: Sequence[str], pattern: str = "*", whole: bool = True) -> list[Entry]:
@@ -183,17 +217,16 @@ class _Listing:
             async for some in self._pacer.portions(children):
                 for child in some:
                     has_partitions = has_partitions or (child.is_folder and is_key_value(child.name))
-                    # An archive that was made of "." has a folder of that name.
-                    if (name := child.base).startswith(HIDDEN) and name != ".":
+                    if (name := child.base).startswith(HIDDEN) and is_hidden(child):
                         hidden.add(name)
                         if not pattern.startswith(HIDDEN):
                             continue
                     if pattern in ("*", name) or fits(name):
                         matches.append(child)
-            if pattern.startswith(HIDDEN):
+            if pattern.startswith(HIDDEN) and not is_key_value(pattern):
                 has_partitions = False
-            elif DELTA_LOG in hidden:
-                raise _delta_table(self._system.path_of(folder))
+            else:
+                _refuse_logged(self._system.path_of(folder), hidden)
             if whole or has_partitions or COMMITTING in hidden:
                 location = Location(self._system, folder)
                 await refuse_unfinished(location, hidden, has_data=len(children) > len(hidden))
@@ -203,11 +236,13 @@ class _Listing:
         return matches
 
 
-def _delta_table(path: str) -> FileFormatError:
-    return FileFormatError(
-        f"{path} holds {DELTA_LOG}, so it is a Delta Lake table, whose folder keeps the files of rows that "
-        "were deleted or replaced. Read it with a Delta Lake library, or give a list of its current files."
-    )
+def _refuse_logged(path: str, names: Collection[str]) -> None:
+    for log, kind in TABLE_LOGS.items():
+        if log in names:
+            raise FileFormatError(
+                f"{path} holds {log}, so it is a {kind} table, whose files keep rows that were deleted or "
+                f"replaced. Read it with a {kind} library, and pass the result to from_arrow."
+            )
 
 
 def _unfinished(path: str, committing: bool) -> UnfinishedOutputError:

@@ -1,6 +1,7 @@
 """The local disk. It does without fsspec, whose import takes longer than a small job."""
 
 import asyncio
+import errno
 import os
 import stat
 import zlib
@@ -132,8 +133,10 @@ async def _in_batches(function: Callable[[T], U], items: Sequence[T]) -> list[U]
 def _entry(name: str) -> Entry | None:
     try:
         return Entry(name, stat.S_ISDIR(os.stat(name).st_mode))
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):  # A pattern may be long.
+            return None
+        raise
 
 
 def _children(folder: str) -> list[Entry]:
@@ -166,6 +169,8 @@ def _size_and_version(descriptor: int, name: str) -> tuple[int, object]:
     status = os.fstat(descriptor)
     if not stat.S_ISREG(status.st_mode):
         raise OSError(f"{name} is a pipe or a device; copy its data to a file first")
+    if not status.st_size and os.pread(descriptor, 1, 0) and not os.fstat(descriptor).st_size:
+        raise OSError(f"{name} has data but no size, as files under /proc do; copy its data to a file first")
     return status.st_size, (status.st_ino, status.st_mtime_ns, _checksum_of_ends(descriptor, status.st_size))
 
 

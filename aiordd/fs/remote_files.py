@@ -6,24 +6,32 @@ context's loop; waiting for them holds no thread, and can be cancelled. The othe
 
 import asyncio
 import threading
-from collections.abc import AsyncIterable, Callable, Coroutine, Iterator, Mapping, Sequence
+import time
+from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from aiordd.core.errors import AiorddError, redact
 from aiordd.core.lifetimes import finish
 from aiordd.core.pacing import Pacer
+from aiordd.core.urls import links_of, secrets_of, without_secrets
+from aiordd.fs.client_options import options_for, secrets_in
 from aiordd.fs.file_errors import changed
-from aiordd.fs.filesystems import BLOCK_SIZE, Entry, File, FileSystem, HostedRange
-from aiordd.fs.requests import for_each
+from aiordd.fs.filesystems import BLOCK_SIZE, MB, Entry, File, FileSystem
+from aiordd.fs.listing import SUCCESS
+from aiordd.fs.requests import for_each, retried
 
 T = TypeVar("T")
 
 # What changes when a file is replaced, best first. HDFS keeps `fileId` through an append.
-_VERSION_KEYS = ("ETag", "etag", "generation", "fileId", "modificationTime", "mtime", "created")
+_VERSION_KEYS = ("ETag", "etag", "generation", "CRC", "fileId", "modificationTime", "mtime", "created")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "http": "http", "https": "http"}
 # fsspec reads all the members of a tar archive through one file position.
 _TAR_LOCK = threading.Lock()
+# A part is at least this share of what came before, so 5 TiB takes fewer than the 10,000 that S3 allows.
+_PART_SHARE = 1 / 1500
+# A copy that is still running after this long has failed.
+_COPY_SECONDS, _SLOWEST_COPY = 120, 5 * MB
 
 
 def _alone(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
@@ -31,21 +39,18 @@ def _alone(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         return function(*args, **kwargs)
 
 
-def protocols_of(url: str) -> list[str]:
-    """More than one in a chain such as `zip://*.csv::s3://bucket/all.zip`."""
-    if url.startswith(("http://", "https://")):
-        return [url.partition("://")[0]]
-    return [link.partition("://")[0] for link in url.split("::") if "://" in link or link.isalpha()]
-
-
 class RemoteFileSystem(FileSystem):
     """One URL's file system. Its client is not pickled: each process connects on first use."""
+
+    _removes_folder = "rmdir"
 
     def __init__(self, url: str, option_layers: Sequence[Mapping[str, Any]]) -> None:
         self._url = url
         self._option_layers = option_layers
-        self._protocols = protocols_of(url)
-        self._is_hdfs = self.knows_hosts = self._protocols[0].lower() == "webhdfs"
+        self._shown_url = without_secrets(url)
+        self._protocols = [
+            link.partition("://")[0] for link in links_of(url) if "://" in link or link.isalpha()
+        ]
         self._client: Any = None
         self._prefix = self._suffix = ""
 
@@ -55,39 +60,36 @@ class RemoteFileSystem(FileSystem):
     async def resolve(self) -> str:
         """Connects, and returns the file system's own name for the URL."""
         with self._explained(None):
-            self._client, name = await asyncio.to_thread(self._connect)
-        link, chained, rest = self._url.partition("::")
+            self._client, name = await self._connect()
+            if hasattr(self._client, "dir_cache"):
+                await asyncio.to_thread(_refuse_unlisted_members, self._client, name)
+        link, *chained = links_of(self._url)
         scheme, _, tail = link.partition("://")
         host = tail.partition("/")[0]
         # A host is not part of the name, though a bucket is.
         has_host = name.startswith("/") and not name.startswith(f"/{host}")
-        self._prefix = f"{scheme}://{host}/" if has_host else f"{scheme}://"
-        self._suffix = chained + rest
-        return str(name)
+        self._prefix = without_secrets(f"{scheme}://{host}/") if has_host else f"{scheme}://"
+        self._suffix = "".join(f"::{without_secrets(link)}" for link in chained)
+        return name
 
-    def _connect(self) -> tuple[Any, str]:
-        import fsspec
-
-        known = fsspec.available_protocols()
-        options: dict[str, Any] = {"use_listings_cache": False}
-        for layer in self._option_layers:
-            for key, value in layer.items():
-                if not (key in known and isinstance(value, Mapping)):
-                    options[key] = value
-                elif key in self._protocols[1:]:
-                    options[key] = {**options.get(key, {}), **value}
-            options.update(layer.get(self._protocols[0], {}))
+    async def _connect(self) -> tuple[Any, str]:
         try:
-            client, name = fsspec.core.url_to_fs(self._url, **options)
+            # Opening an archive reads from the store that holds it.
+            return await retried(lambda: asyncio.to_thread(self._open_client))
         except ImportError as error:
             if extra := _EXTRAS.get(self._protocols[-1]):
-                raise ImportError(f"this URL needs: pip install 'aiordd[{extra}]'") from error
+                raise ImportError(f"this URL needs: pip install '/path/to/aiordd[{extra}]'") from error
             raise
-        return client, name
+
+    def _open_client(self) -> tuple[Any, str]:
+        import fsspec
+
+        client, name = fsspec.core.url_to_fs(self._url, **options_for(self._protocols, self._option_layers))
+        return client, str(name)
 
     async def _connected(self) -> Any:
         if self._client is None:
-            self._client, _ = await asyncio.to_thread(self._connect)
+            self._client, _ = await self._connect()
         return self._client
 
     @contextmanager
@@ -100,45 +102,67 @@ class RemoteFileSystem(FileSystem):
         except Exception as error:
             kinds = (FileNotFoundError, FileExistsError, PermissionError, ImportError, ValueError)
             kind = next((kind for kind in kinds if isinstance(error, kind)), OSError)
-            path = redact(self._url) if name is None else self.path_of(name)
-            raise kind(redact(f"{path}: {type(error).__name__}: {error}")) from None
+            path = self._shown_url if name is None else self.path_of(name)
+            message = f"{type(error).__name__}: {error}"
+            # A client may quote a part of the URL, or an option, where no URL can be recognised.
+            for link in links_of(self._url):
+                for secret, shown in secrets_of(link).items():
+                    path, message = path.replace(secret, shown), message.replace(secret, shown)
+            for secret in (secret for layer in self._option_layers for secret in secrets_in(layer)):
+                message = message.replace(secret, "...")
+            raise kind(f"{path}: {redact(message)}") from None
 
     async def _on_client_loop(self, work: Coroutine[Any, Any, T]) -> T:
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._client.loop))
 
+    async def _attempt(self, request: Callable[[], Awaitable[T]]) -> T:
+        return await retried(request)
+
     async def _call(self, method: str, name: str, *args: Any, **kwargs: Any) -> Any:
+        def request() -> Awaitable[Any]:
+            if client.async_impl:
+                return self._on_client_loop(getattr(client, f"_{method}")(name, *args, **kwargs))
+            if "tar" in self._protocols:
+                return asyncio.to_thread(_alone, getattr(client, method), name, *args, **kwargs)
+            return asyncio.to_thread(getattr(client, method), name, *args, **kwargs)
+
         with self._explained(name):
             client = await self._connected()
-            if client.async_impl:
-                return await self._on_client_loop(getattr(client, f"_{method}")(name, *args, **kwargs))
-            if "tar" in self._protocols:
-                return await asyncio.to_thread(_alone, getattr(client, method), name, *args, **kwargs)
-            return await asyncio.to_thread(getattr(client, method), name, *args, **kwargs)
+            return await self._attempt(request)
 
     async def _in_thread(self, name: str, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         with self._explained(name):
             return await finish(asyncio.to_thread(function, *args, **kwargs))
 
     def path_of(self, name: str) -> str:
-        return redact(self._prefix + name.lstrip("/") + self._suffix)
+        return self._prefix + name.lstrip("/") + self._suffix
 
     async def entry(self, name: str) -> Entry | None:
         try:
             details = await self._call("info", name)
         except FileNotFoundError:
             return None
-        return Entry(name, details["type"] == "directory", details)
+        is_folder = details["type"] == "directory"
+        if not (is_folder or details["size"] or name.endswith(f"/{SUCCESS}")) and self._client.async_impl:
+            with suppress(PermissionError):  # Some tools mark a folder with an empty object of its name.
+                is_folder = bool(await self.children(name))
+        return Entry(name, is_folder, details)
+
+    async def _list(self, folder: str) -> list[dict[str, Any]]:
+        return list(await self._call("ls", folder, detail=True))
 
     async def children(self, folder: str) -> list[Entry]:
         try:
-            found = await self._call("ls", folder, detail=True)
+            found = await self._list(folder)
         except FileNotFoundError:
             return []
+        # Object stores list a folder's placeholder among its children, or beside it.
+        folders = {details["name"].rstrip("/") for details in found if details["type"] == "directory"}
         entries, pacer = [], Pacer()
         for details in found:
-            # Object stores list a folder's placeholder among its children.
-            if (name := details["name"].rstrip("/")) != folder.rstrip("/"):
-                entries.append(Entry(name, details["type"] == "directory", details))
+            name, is_folder = details["name"].rstrip("/"), details["type"] == "directory"
+            if name != folder.rstrip("/") and (is_folder or details["size"] or name not in folders):
+                entries.append(Entry(name, is_folder, details))
             await pacer.pause()
         return sorted(entries, key=lambda entry: entry.name)
 
@@ -155,7 +179,7 @@ class RemoteFileSystem(FileSystem):
 
     async def read(self, file: File, start: int, end: int) -> bytes:
         try:
-            data: bytes = await self._call("cat_file", file.name, start=start, end=end)
+            data = await self._fetch(file.name, start, end)
         except OSError:
             await self._check_unchanged(file)  # A range past a new, earlier end is refused.
             raise
@@ -164,22 +188,14 @@ class RemoteFileSystem(FileSystem):
             raise changed(file.path)
         return data
 
+    async def _fetch(self, name: str, start: int, end: int) -> bytes:
+        return bytes(await self._call("cat_file", name, start=start, end=end))
+
     async def _check_unchanged(self, file: File) -> None:
         details = await self._call("info", file.name)
         key, listed = file.version or ("", "")
         if details["size"] < file.size or _comparable(details.get(key, listed)) != listed:
             raise changed(file.path)
-
-    async def hosted_ranges(self, file: File) -> Sequence[HostedRange]:
-        client = await self._connected()
-        try:
-            reply = await self._in_thread(file.name, client._call, "GETFILEBLOCKLOCATIONS", path=file.name)
-        except ValueError:  # Older name nodes lack the operation, and locality is only a preference.
-            return ()
-        return [
-            HostedRange(block["offset"], block["offset"] + block["length"], block["hosts"])
-            for block in reply.json()["BlockLocations"]["BlockLocation"]
-        ]
 
     async def write(self, name: str, blocks: AsyncIterable[bytes]) -> None:
         with self._explained(name):
@@ -188,6 +204,9 @@ class RemoteFileSystem(FileSystem):
         try:
             async for block in blocks:
                 await self._in_thread(name, handle.write, block)
+                # Cloudflare's R2 needs equal parts.
+                if hasattr(handle, "blocksize") and not getattr(client, "fixed_upload_size", False):
+                    handle.blocksize = max(handle.blocksize, int(handle.tell() * _PART_SHARE))
             await self._in_thread(name, handle.close)
         except BaseException:
             with suppress(Exception):  # Parts of an unfinished upload are billed until it is aborted.
@@ -198,6 +217,16 @@ class RemoteFileSystem(FileSystem):
         # Not every file system honours the mode, and those that do make the check atomic.
         if await self.entry(name) is not None:
             raise FileExistsError(self.path_of(name))
+        try:
+            await self._put_new(name, content)
+        except OSError:
+            # If only the reply was lost, the client's retry has found this very file in its way.
+            if (stored := await self.content_of(name)) is None:
+                raise
+            if stored != content:
+                raise FileExistsError(self.path_of(name)) from None
+
+    async def _put_new(self, name: str, content: bytes) -> None:
         await self._call("pipe_file", name, content, mode="create")
 
     async def make_folder(self, name: str) -> None:
@@ -207,12 +236,25 @@ class RemoteFileSystem(FileSystem):
 
     async def move(self, source: str, target: str) -> None:
         if (await self._connected()).async_impl or self._protocols == ["memory"]:
-            await self._call("cp_file", source, target)
-            await self._call("rm_file", source)
+            await self._copy(source, target)
+            with suppress(FileNotFoundError):  # The reply to an earlier try was lost.
+                await self._call("rm_file", source)
             return
         await self._call("mv", source, target)
         if await self.entry(source) is not None:  # HDFS reports a refused rename only in its reply's body.
             raise OSError(f"{self.path_of(source)} could not be renamed to {self.path_of(target)}")
+
+    async def _copy(self, source: str, target: str) -> None:
+        """Azure may answer before it has copied anything. Until it has finished, the target is empty."""
+        size = (await self._call("info", source))["size"]
+        await self._call("cp_file", source, target)
+        deadline, pause = time.monotonic() + _COPY_SECONDS + size / _SLOWEST_COPY, 0.01
+        while (await self._call("info", target))["size"] != size:
+            if time.monotonic() > deadline:
+                raise OSError(
+                    f"the store did not finish copying {self.path_of(source)} to {self.path_of(target)}"
+                )
+            await asyncio.sleep(pause := min(2 * pause, 2))
 
     async def remove(self, name: str) -> None:
         # Entry by entry, since fsspec's `rm` would take a name such as `out[1]` for a pattern.
@@ -230,7 +272,18 @@ class RemoteFileSystem(FileSystem):
     async def remove_if_empty(self, folder: str) -> None:
         if not (await self._connected()).async_impl and not await self.children(folder):
             with suppress(OSError):
-                await self._call("rm_file" if self._is_hdfs else "rmdir", folder)
+                await self._call(self._removes_folder, folder)
+
+
+def _refuse_unlisted_members(archive: Any, wanted: str) -> None:
+    """fsspec's listings pass over names such as `/data/a`, `data//a` and `../a`."""
+    if archive.isfile(wanted):  # It also fills `dir_cache`.
+        return
+    for name, details in archive.dir_cache.items():
+        if details["type"] == "file" and not {"", ".."}.isdisjoint(name.split("/")):
+            raise ValueError(
+                f"the archive holds {name!r}, which is not a plain relative path. Unpack it first."
+            )
 
 
 def _comparable(version: Any) -> str:

@@ -5,6 +5,7 @@ from contextlib import aclosing
 from typing import Any, TypeVar
 
 from aiordd.core.batches.streams import Batches
+from aiordd.core.batches.vector import Vector
 from aiordd.core.builtin_node import BuiltinNode, traits
 from aiordd.core.dependency import OneToOneDependency
 from aiordd.core.node import Node
@@ -34,6 +35,10 @@ class Unary(BuiltinNode[T]):
 
     def read(self, split: Partition, task: TaskContext) -> "aclosing[Batches[Any]]":
         return aclosing(self.parent.batches(split, task))
+
+    def read_with_vectors(self, split: Partition, task: TaskContext) -> "aclosing[Batches[Any]]":
+        """As `read`, but a batch may be a `Vector`."""
+        return aclosing(task.open(self.parent, split, any_form=task.optimize and Vector))
 
     def __getstate__(self) -> dict[str, Any]:
         return {

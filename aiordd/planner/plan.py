@@ -26,6 +26,8 @@ class Facts:
     # Of the action: whether it may leave records unread, and the ids of nodes that it will ask for again.
     may_stop_early: bool = False
     read_again: Collection[int] = ()
+    # How it merges the partitions' totals, if not as the root does.
+    merge: Callable[[Any, Any], Any] | None = None
 
 
 class ShuffleLayout(NamedTuple):
@@ -37,6 +39,8 @@ class ShuffleLayout(NamedTuple):
     samples: bool = False
     # If not 0, map tasks only pack their pairs, and this many other tasks partition them.
     partitioning_tasks: int = 0
+    # See `PhysicalStage`.
+    unplaced: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,9 @@ class Operator(NamedTuple):
     on: str
     # Whether it shares a loop with its neighbour.
     fused: bool
+    # Whether it is expected to run on Arrow arrays; and the fields that it reads, or why it stays in Python.
+    on_columns: bool
+    note: str | None
 
 
 @dataclass(frozen=True)
@@ -81,6 +88,8 @@ class PhysicalStage:
     parents: tuple[int, ...]
     # What the driver does with the records of a sample or a count, before later stages can run.
     then: Callable[[list[list[Any]]], None] | None = None
+    # The ids of joins that read their small side whole and shuffle nothing, and of the steps after them.
+    unplaced: frozenset[int] = frozenset()
 
     @property
     def reused(self) -> bool:
@@ -104,6 +113,11 @@ class PhysicalPlan:
     shuffles: Mapping[int, ShufflePlan] = field(default_factory=dict)
     # The ids of the plain steps that join their reader's loop.
     fused: frozenset[int] = frozenset()
+    # The ids of the nodes that are expected to give Arrow arrays, and what `explain()` says of some nodes.
+    columnar: frozenset[int] = frozenset()
+    notes: Mapping[int, str] = field(default_factory=dict)
+    # For the root's stage.
+    unplaced: frozenset[int] = frozenset()
     # Parents first. The last is the root's.
     stages: tuple[PhysicalStage, ...] = ()
 

@@ -7,6 +7,7 @@ from aiordd.core.node import Node
 from aiordd.core.node_state import new_id
 from aiordd.planner.plan import Facts, PhysicalPlan, StageKind
 from aiordd.planner.rules.add_writers import add_writers
+from aiordd.planner.rules.broadcast_joins import broadcast_joins
 from aiordd.planner.rules.choose_segments import choose_segments
 from aiordd.planner.rules.cut_stages import cut_stages
 from aiordd.planner.rules.fuse import fuse
@@ -14,6 +15,7 @@ from aiordd.planner.rules.keep_unrepeatable import keep_unrepeatable
 from aiordd.planner.rules.pack_small_maps import pack_small_maps
 from aiordd.planner.rules.sample_ranges import sample_ranges
 from aiordd.planner.rules.skip_finished import skip_finished
+from aiordd.planner.rules.use_columns import use_columns
 
 Rule: TypeAlias = Callable[[PhysicalPlan], PhysicalPlan]
 
@@ -22,10 +24,12 @@ RULES: list[tuple[Rule, bool]] = [
     (skip_finished, False),
     (keep_unrepeatable, False),
     (sample_ranges, False),
+    (fuse, True),
+    (use_columns, True),
+    (broadcast_joins, True),
     (choose_segments, True),
     (pack_small_maps, True),
     (add_writers, False),
-    (fuse, True),
 ]
 
 

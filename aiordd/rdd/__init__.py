@@ -1,10 +1,10 @@
 """The typed facade. A method checks its arguments, builds a node and wraps it; one file for each family."""
 
 from aiordd.rdd.base import T_co
-from aiordd.rdd.sinks import Sinks
+from aiordd.rdd.windows import Windows
 
 
-class RDD(Sinks[T_co]):
+class RDD(Windows[T_co]):
     """A partitioned dataset that is computed only when an action is awaited.
 
     Transformations are plain methods that return a new RDD. Actions are `async`.

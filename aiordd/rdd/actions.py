@@ -53,7 +53,10 @@ class Actions(Keyed[T_co]):
         ...     await anext(records)
         0
         """
-        return RecordStream(self._driver, self.node, ordered, CallSite.of_caller("stream"))
+        node, origin = self.node, CallSite.of_caller("stream")
+        return RecordStream(
+            self._driver, lambda job, outlet: job.stream(node, outlet, ordered), origin, self.name
+        )
 
     def __aiter__(self) -> AsyncIterator[T_co]:
         return self.stream()
@@ -327,6 +330,23 @@ class Actions(Keyed[T_co]):
         [0, 1, 2]
         """
         await self._act(collecting.collect, self._step("foreach", f, options).node)
+
+    async def foreach_batch(
+        self,
+        f: Callable[[list[T_co]], object],
+        size: int,
+        *,
+        max_wait: float | None = None,
+        **options: Unpack[StepOptions],
+    ) -> None:
+        """Calls `f` on lists of up to `size` records for its effect. It takes `map_batches`' options.
+
+        >>> written = []
+        >>> await ctx.range(5, num_slices=1).foreach_batch(written.append, 2, on="loop")
+        >>> written
+        [[0, 1], [2, 3], [4]]
+        """
+        await self._act(collecting.collect, self._batch_step("foreach", f, size, "list", max_wait, options))
 
     @overload
     async def foreach_partition(

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from aiordd.core.arguments import plain_functions
-from aiordd.core.dependency import Aggregator, KeyOrdering, Serializer
+from aiordd.core.dependency import Aggregator, KeyOrdering, Serializer, StartingFrom
 from aiordd.core.node import Dependency, Node
 from aiordd.core.partitioner import HashPartitioner, Partitioner, RangePartitioner
 from aiordd.nodes.wide import pair_functions
@@ -163,7 +163,7 @@ class Keyed(Shapes[T_co]):
         [('a', {1, 2})]
         """
         plain_functions(seq_func=seq_func, comb_func=comb_func)
-        aggregator = Aggregator(pair_functions.starting_from(zero_value, seq_func), seq_func, comb_func)
+        aggregator = Aggregator(StartingFrom(zero_value, seq_func), seq_func, comb_func)
         arguments = copy.deepcopy(zero_value), seq_func, comb_func
         return self._combine(aggregator, num_partitions, partition_func, serializer, *arguments)
 

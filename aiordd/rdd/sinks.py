@@ -5,11 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from aiordd.formats.hadoop.sequence_writer import SequenceOutputFormat
-from aiordd.formats.json_lines import JsonLinesOutputFormat
-from aiordd.formats.msgpack_records import MsgpackOutputFormat
 from aiordd.formats.output import OutputFormat, Overwrite
-from aiordd.formats.pickles import PickleOutputFormat
 from aiordd.formats.text import TextOutputFormat
 from aiordd.fs.addresses import Address, PathLike, StorageOptions
 from aiordd.rdd.actions import Actions
@@ -97,6 +93,8 @@ class Sinks(Actions[T_co]):
         >>> await ctx.json_lines("saved-orders").collect()
         [{'id': 1}]
         """
+        from aiordd.formats.json_lines import JsonLinesOutputFormat
+
         await self._save(
             path,
             storage_options,
@@ -156,6 +154,8 @@ class Sinks(Actions[T_co]):
         >>> await ctx.msgpack_file("packed").collect()
         [{1: b'x'}]
         """
+        from aiordd.formats.msgpack_records import MsgpackOutputFormat
+
         await self._save(path, storage_options, overwrite, MsgpackOutputFormat(), compression)
 
     async def save_as_parquet_file(
@@ -204,6 +204,8 @@ class Sinks(Actions[T_co]):
         >>> await ctx.pickle_file("pickled").collect()
         [(1, {2})]
         """
+        from aiordd.formats.pickles import PickleOutputFormat
+
         await self._save(path, storage_options, overwrite, PickleOutputFormat(batch_size, compression))
 
     async def save_as_sequence_file(
@@ -221,6 +223,8 @@ class Sinks(Actions[T_co]):
         >>> await ctx.sequence_file("pairs").collect()
         [('a', 1)]
         """
+        from aiordd.formats.hadoop.sequence_writer import SequenceOutputFormat
+
         output_format = SequenceOutputFormat(compression, compression_type)
         await self._save(path, storage_options, overwrite, output_format)
 

@@ -6,12 +6,13 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, I
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeGuard, TypeVar, Unpack, overload
 
 from aiordd.compiler.python_loop import StepKind
-from aiordd.core.arguments import whole_number
+from aiordd.core.node import Node
+from aiordd.executors.local import LocalExecutor
 from aiordd.nodes.calls.async_map import make_step
+from aiordd.nodes.calls.batching import batches_of
 from aiordd.nodes.calls.map_partitions import MapPartitions
 from aiordd.nodes.calls.step_options import Place, StepOptions
-from aiordd.nodes.io.tables import RecordBatches, Unpacked
-from aiordd.nodes.narrow.reshaping import Chunks
+from aiordd.nodes.io.tables import Unpacked
 from aiordd.rdd.base import T_co
 from aiordd.rdd.describing import Describing
 
@@ -29,8 +30,28 @@ AsyncMany: TypeAlias = AsyncIterable[U] | Coroutine[Any, Any, Iterable[U]]
 class Steps(Describing[T_co]):
     def _step(self, kind: StepKind, f: Any, options: StepOptions, keeps_keys: bool = False) -> RDD[Any]:
         node = make_step(self.node, kind, f, options, keeps_keys)
+        if (
+            options.get("memo")
+            and node.on == "workers"
+            and not isinstance(self._driver.env.executor, LocalExecutor)
+        ):
+            raise ValueError(
+                'a memo is a file on this machine, so on a cluster its step needs on="threads" or "loop"'
+            )
         # The other options are left out, so that a checkpoint that failed can resume with better ones.
         return self._wrap(node, f, keeps_keys, options.get("ordered", True))
+
+    def _batch_step(
+        self, kind: StepKind, f: Any, size: int, format: str, max_wait: float | None, options: StepOptions
+    ) -> Node[Any]:
+        if options.get("memo") is not None:
+            raise ValueError(
+                "memo= keeps a result for each record, and a batch has one for all, which a run with other "
+                "batches would pay for again. Make the batches records of their own, and map over them."
+            )
+        step = make_step(batches_of(self.node, size, format, max_wait), kind, f, options, False)
+        step.takes_batches = kind == "flat_map"
+        return step
 
     @overload
     def map(
@@ -47,7 +68,7 @@ class Steps(Describing[T_co]):
         """Applies `f` to each record: a plain function in the workers, an `async def` on this loop.
 
         The options are `on`, `concurrency`, `rate`, `limit`, `ordered`, `timeout`, `retries`, `retry_on`,
-        `on_error` and `max_errors`.
+        `on_error`, `max_errors` and `memo`.
 
         >>> async def label(n):
         ...     return f"#{n}"
@@ -113,6 +134,8 @@ class Steps(Describing[T_co]):
         f: Callable[[list[T_co]], Many[U]],
         size: int,
         format: Literal["list"] = "list",
+        *,
+        max_wait: float | None = None,
         **options: Unpack[StepOptions],
     ) -> RDD[U]: ...
     @overload
@@ -121,28 +144,31 @@ class Steps(Describing[T_co]):
         f: Callable[[Any], Any],
         size: int,
         format: Literal["list", "arrow"] = "list",
+        *,
+        max_wait: float | None = None,
         **options: Unpack[StepOptions],
     ) -> RDD[Any]: ...
     def map_batches(
-        self, f: Any, size: int, format: str = "list", **options: Unpack[StepOptions]
+        self,
+        f: Any,
+        size: int,
+        format: str = "list",
+        *,
+        max_wait: float | None = None,
+        **options: Unpack[StepOptions],
     ) -> RDD[Any]:
         """Calls `f` on lists of up to `size` records, and gives all that it returns.
 
         With `format="arrow"`, `f` gets a `pyarrow.RecordBatch`. Either way, a table or frame that it returns
-        stands for its rows. It takes `map`'s options, which then count, retry and skip whole batches.
+        stands for its rows. With `max_wait`, a batch also goes once its first record has waited that many
+        seconds. It takes `map`'s options but `memo`; they then count, retry and skip whole batches.
 
         >>> await ctx.range(5, num_slices=1).map_batches(lambda ids: [sum(ids)], 2).collect()
         [1, 5, 4]
         """
-        if format not in ("list", "arrow"):
-            raise ValueError(f'format must be "list" or "arrow", not {format!r}')
-        size, as_arrow = whole_number("size", size), format == "arrow"
-        step = make_step(
-            (RecordBatches if as_arrow else Chunks)(self.node, size), "flat_map", f, options, False
-        )
-        step.takes_batches = True
+        step, as_arrow = self._batch_step("flat_map", f, size, format, max_wait, options), format == "arrow"
         return self._wrap(
-            Unpacked(step, as_arrow), f, size, options.get("ordered", True), *[format] * as_arrow
+            Unpacked(step, as_arrow), f, int(size), options.get("ordered", True), *[format] * as_arrow
         )
 
     @overload

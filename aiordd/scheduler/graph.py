@@ -15,6 +15,8 @@ class WorkerState:
     id: str
     hosts: Sequence[str] = ()
     load: int = 0
+    # Whether it has had a task since this was last cleared.
+    used: bool = True
 
 
 class State(enum.Enum):

@@ -89,8 +89,10 @@ class Slots:
             queue = self._wide.setdefault(task.stage, deque())
             queue.appendleft(task) if task.requirements.endless else queue.append(task)
             return False
-        hosts = self._pool.useful(task.requirements.preferred_hosts()) if patient else []
-        for host in hosts:
+        preferred = task.requirements.preferred_hosts() if patient else ()
+        hosts = self._pool.useful(preferred)
+        # With no worker yet, those that join take their own hosts' tasks first.
+        for host in hosts if self._pool.workers else preferred:
             self._local[host].append(task)
             self._promising[host] = None
         if not hosts:

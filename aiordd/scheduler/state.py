@@ -68,6 +68,9 @@ class SchedulerState:
         self._stirred: dict[Job, None] = {}
         self._commands: list[Command] = []
         self.rollbacks = 0
+        # The tasks that are ready or running: those that take a slot, and those that mostly wait.
+        self._slotted: dict[Task, None] = {}
+        self._wide: dict[Task, None] = {}
 
     # Events.
 
@@ -82,6 +85,11 @@ class SchedulerState:
         worker = self.pool.remove(worker_id)
         for slots in self.jobs.values():
             slots.forget(worker)
+
+    def no_workers(self, error: BaseException) -> None:
+        for task in [*self._slotted, *self._wide]:
+            if task.state is State.READY:
+                self._fail(task, error)
 
     def add_job(self, job: Job) -> None:
         self.jobs[job] = Slots(self.pool, lambda task: task.state is State.READY and task.owner is job)
@@ -163,6 +171,19 @@ class SchedulerState:
             message = f"a block was missing or damaged each of the {losses[blamed]} times that it was needed"
             self._fail(task, DataLostError(f"{message}; check the scratch disk"))
 
+    def start_over(self, attempt: TaskAttempt) -> bool:
+        """The attempt found that its stage must run another way. False if it had been stopped."""
+        if attempt.task.attempt is not attempt:
+            return False
+        for task in list(attempt.task.stage.tasks.values()):
+            if task.state in (State.WAITING, State.READY):
+                while task.missing:
+                    self._unwant(task.missing.popitem()[0], task)
+                self._replan(task)
+            else:
+                self._redo(task)
+        return True
+
     def lose(self, task: Task) -> None:
         if task.state is State.DONE:
             task.lost = task.output
@@ -194,6 +215,10 @@ class SchedulerState:
     def has_work(self) -> bool:
         """Whether `advance` should be called again with no new event."""
         return bool(self._stirred or self._commands)
+
+    def workers_wanted(self, parallelism: int) -> int:
+        """Tasks that mostly wait can share a worker, so they ask for no more than `parallelism`."""
+        return len(self._slotted) + min(len(self._wide), parallelism)
 
     def advance(self) -> list[Command]:
         stirred, self._stirred = self._stirred, {}
@@ -229,8 +254,13 @@ class SchedulerState:
             self._own(task, job)
             self._replan(task)
 
+    def _retire(self, task: Task) -> None:
+        self._slotted.pop(task, None)
+        self._wide.pop(task, None)
+
     def _replan(self, task: Task) -> None:
         assert task.owner is not None
+        self._retire(task)
         task.state, task.requirements = State.TO_PLAN, None
         task.owner.agenda.append(task)
         self._stirred[task.owner] = None
@@ -243,6 +273,7 @@ class SchedulerState:
             if task.waiters or task.state in (State.DONE, State.UNWANTED):
                 continue
             self._halt(task)
+            self._retire(task)
             pending += [(need, task) for need in task.missing]
             task.missing.clear()
             task.state, task.requirements, task.crashes = State.UNWANTED, None, 0
@@ -289,6 +320,8 @@ class SchedulerState:
 
     def _queue(self, task: Task) -> None:
         assert task.owner is not None
+        assert task.requirements is not None
+        (self._wide if task.requirements.width else self._slotted)[task] = None
         self._stirred[task.owner] = None
         if self.jobs[task.owner].queue(task):
             self._commands.append(StartLocalityWait(task))
@@ -308,6 +341,7 @@ class SchedulerState:
         task.attempt = TaskAttempt(task, needed, job, worker, task.attempts)
         task.attempts += 1
         worker.load += 1
+        worker.used = True
         self.jobs[job].occupy(task.attempt)
         self._commands.append(Launch(task.attempt))
 
@@ -329,6 +363,7 @@ class SchedulerState:
             self._commands.append(Stop(attempt))
 
     def _complete(self, task: Task, output: Any) -> None:
+        self._retire(task)
         task.state, task.output, task.requirements, task.crashes = State.DONE, output, None, 0
         task.stage.finished += task is not task.stage.barrier
         self._own(task, None)
@@ -362,20 +397,24 @@ class SchedulerState:
             task.readers = task.stage.barrier.readers = None
             for reader in sorted(readers, key=lambda reader: (reader.stage.id, reader.index)):
                 pending.append(reader)
-                job = reader.stage.job
-                if job in self.jobs:
-                    assert job is not None
-                    self._commands.append(Retract(job, reader.index))
-                if reader.state is State.RUNNING:
-                    self._halt(reader)
-                    self._retry(reader)
-                elif reader.state is State.DONE and (job is None or job in self.jobs):
-                    self.lose(reader)
-                    if job is not None and not reader.replayable:
-                        self._commands.append(Abort(job, _cannot_replay(reader)))
-                        self.end_job(job)
-                    elif job is not None:
-                        self.request(job, reader.index)
+                self._redo(reader)
+
+    def _redo(self, task: Task) -> None:
+        """Voids a task that is running or done."""
+        job = task.stage.job
+        if job in self.jobs:
+            assert job is not None
+            self._commands.append(Retract(job, task.index))
+        if task.state is State.RUNNING:
+            self._halt(task)
+            self._retry(task)
+        elif task.state is State.DONE and (job is None or job in self.jobs):
+            self.lose(task)
+            if job is not None and not task.replayable:
+                self._commands.append(Abort(job, _cannot_replay(task)))
+                self.end_job(job)
+            elif job is not None:
+                self.request(job, task.index)
 
 
 def _cannot_replay(task: Task) -> DataLostError:

@@ -5,9 +5,11 @@ import dis
 import functools
 import importlib
 import io
+import linecache
 import struct
 import sys
 import zlib
+from collections.abc import Callable
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -67,6 +69,11 @@ class _Pickles:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._reduced
+
+
+def _with_source(file: str, cell: Any, make: Callable[..., Any], *arguments: Any) -> Any:
+    linecache.cache[file] = cell
+    return make(*arguments)
 
 
 class FunctionPickler(ClassSafePickler):
@@ -138,7 +145,12 @@ class FunctionPickler(ClassSafePickler):
         slots["__closure__"] = tuple(map(copied, cells)) or None
         # Functions that share a variable must still share it in the worker.
         shared = tuple(map(self._cells.setdefault, map(id, cells), empty_cells or ()))
-        return make, (*arguments, shared or None), state, *rest
+        arguments.append(shared or None)
+        # A notebook's cell is in no file, and a worker compiles a function only if it has its source.
+        match linecache.cache.get(file := function.__code__.co_filename):
+            case (_, None, list(), _) as cell:
+                return _with_source, (file, cell, make, *arguments), state, *rest
+        return make, tuple(arguments), state, *rest
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, FunctionType) and is_application(obj.__code__.co_filename, self._caller_file):

@@ -1,5 +1,6 @@
 """Pickles records. Exact types survive, and a class that travels by value comes home as itself."""
 
+import dataclasses
 import functools
 import io
 import marshal
@@ -13,7 +14,7 @@ import cloudpickle
 
 from aiordd.core.batches.sharing import SCALARS
 from aiordd.core.errors import ShippingError
-from aiordd.shipping import sentinels
+from aiordd.shipping import annotations, sentinels
 
 # Classes that cannot be imported, such as those of `__main__`, by where they were defined.
 _native: WeakSet[type] = WeakSet()
@@ -36,14 +37,25 @@ def _reduce_code(code: CodeType) -> tuple[Any, ...]:
     return marshal.loads, (marshal.dumps(code),)
 
 
+_REDUCERS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
+    CodeType: _reduce_code,
+    # A copy would be taken for the default of each field that has none.
+    type(dataclasses.MISSING): lambda _: (getattr, (dataclasses, "MISSING")),
+    **annotations.REDUCERS,
+}
+
+
 class ClassSafePickler(cloudpickle.Pickler):  # type: ignore[misc]
     refreshes_classes = False
 
     def __init__(self, file: io.BytesIO) -> None:
         # A dict, since cloudpickle's ChainMap costs a Python call and an exception for each object.
         own, registered = cloudpickle.Pickler.dispatch_table.maps
-        self.dispatch_table = {**registered, **own, CodeType: _reduce_code}
+        self.dispatch_table = {**registered, **own, **_REDUCERS}
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
+
+    def _dynamic_function_reduce(self, function: FunctionType) -> Any:
+        return super()._dynamic_function_reduce(annotations.with_annotations_read(function))
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is object or id(obj) in sentinels.tokens:
@@ -53,6 +65,7 @@ class ClassSafePickler(cloudpickle.Pickler):  # type: ignore[misc]
             if obj not in _foreign:
                 _native.add(obj)
             make, args, state, _, _, fill = reduced
+            annotations.add_annotations(obj, state[0])
             return make, args, (fill, state, self.refreshes_classes), None, None, _fill_class
         return reduced
 

@@ -5,6 +5,7 @@ import random
 import sys
 from typing import Any
 
+from aiordd.core.imports import if_imported
 from aiordd.core.task import current_task
 
 # Names that mark a function as one that draws at random.
@@ -12,7 +13,7 @@ DRAWING_NAMES = frozenset({"random", "secrets", "urandom", "uuid1", "uuid4", "de
 
 
 def is_generator(value: object) -> bool:
-    numpy: Any = sys.modules.get("numpy.random")
+    numpy = if_imported("numpy.random")
     return isinstance(value, (random.Random, numpy.Generator, numpy.RandomState) if numpy else random.Random)
 
 

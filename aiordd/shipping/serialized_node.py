@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from aiordd.core.builtin_node import BuiltinNode
 from aiordd.core.errors import CallSite, ShippingError, log
 from aiordd.core.lineage import parents_first
 from aiordd.core.node import Node
@@ -69,6 +70,8 @@ class _NodePickler(FunctionPickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Node) and obj is not self.root:
             return _node, (obj.node_state.id,)
+        if isinstance(obj, BuiltinNode):  # Its state has the call site, which `Node.__new__` would look for.
+            return object.__new__, (type(obj),), obj.__getstate__()
         if isinstance(obj, BroadcastBlock):
             self.broadcasts += [*obj.needs, obj]
             self.reach |= obj.reach

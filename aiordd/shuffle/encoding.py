@@ -1,11 +1,12 @@
 """Pairs as the frames of a shuffle's blocks."""
 
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing
 from itertools import chain
 from typing import Any
 
 from aiordd.core.batches.pairs import Pairs
+from aiordd.core.batches.vector import Vector
 from aiordd.core.dependency import Serializer, ShuffleDependency
 from aiordd.core.task import TaskContext
 from aiordd.shipping.pickling import dumps
@@ -23,16 +24,26 @@ def encoder(serializer: Serializer | None) -> Callable[[Any], bytes]:
     return lambda rows: serializer.dumps(list(zip(rows[::2], rows[1::2], strict=True)))
 
 
-def decoded(frames: Sequence[bytes], serializer: Serializer | None, side: int = 0) -> Pairs:
+def decoded(frames: Sequence[bytes], serializer: Serializer | None) -> Iterator[Pairs | Vector]:
     flat: list[Any] = []
+    size = 0
     for frame in frames:
-        flat += decode(frame) if serializer is None else chain.from_iterable(serializer.loads(frame))
-    return Pairs.of_flat(flat, sum(map(len, frames)), side)
+        items = decode(frame) if serializer is None else chain.from_iterable(serializer.loads(frame))
+        if not isinstance(items, Vector):
+            flat += items
+            size += len(frame)
+            continue
+        if flat:
+            yield Pairs.of_flat(flat, size)
+        flat, size = [], 0
+        yield items
+    if flat:
+        yield Pairs.of_flat(flat, size)
 
 
 async def read_pairs(
-    dependency: ShuffleDependency, segment: int, task: TaskContext, side: int = 0
-) -> AsyncGenerator[Pairs, None]:
+    dependency: ShuffleDependency, segment: int, task: TaskContext
+) -> AsyncGenerator[Pairs | Vector, None]:
     """One segment of a shuffle, in map order."""
     async with aclosing(Workspace.of(task).read(dependency.id, segment, segmented=True)) as frames:
         held: list[bytes] = []
@@ -42,9 +53,10 @@ async def read_pairs(
                 held.append(frame)
                 size += len(frame) + _FRAME_COST
             if size >= _SMALLEST_BATCH or (frame is None and held):
-                pairs, held, size = decoded(held, dependency.serializer, side), [], 0
-                task.metrics.records_read += len(pairs.keys)
-                yield pairs
+                for pairs in decoded(held, dependency.serializer):
+                    task.metrics.records_read += len(pairs)
+                    yield pairs
+                held, size = [], 0
                 await task.pause()
             if frame is None:
                 return

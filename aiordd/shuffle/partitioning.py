@@ -33,8 +33,8 @@ class ShufflePartitioner:
     """
 
     def __init__(self, writer: BucketWriter, partitioner: Partitioner, task: TaskContext) -> None:
-        self._writer = writer
-        self._partitioner = partitioner
+        self.writer = writer
+        self.partitioner = partitioner
         self._task = task
         self.buckets = writer.buckets
         self.others: list[Any] = []
@@ -48,14 +48,14 @@ class ShufflePartitioner:
         if self.is_direct and is_plain(kind := type(pairs.keys[-1])):
             self.key_type = kind
         with self._task.user_code:
-            targets = self._partitioner.get_partitions(pairs.keys)
-        await self._writer.add(targets, pairs.keys, pairs.values)
+            targets = self.partitioner.get_partitions(pairs.keys)
+        await self.writer.add(targets, pairs.keys, pairs.values)
         await self._task.pause()
 
     async def catch_up(self) -> None:
         """Places what the loop has left."""
         if self.key_type is not None:
-            await self._writer.recount()
+            await self.writer.recount()
         if self.others:
             pairs = Pairs.of_flat(self.others)
             self.others.clear()
@@ -74,7 +74,8 @@ class SkipAggregationProbe:
         self.partitioner = partitioner
         self._metrics = task.metrics
         self._sink: Sink | None = None
-        self._over = not partitioner.is_direct or len(partitioner.buckets) < _FEWEST_SEGMENTS
+        self.may_skip = partitioner.is_direct and len(partitioner.buckets) >= _FEWEST_SEGMENTS
+        self._over = not self.may_skip
         self._sample: set[Any] = set()
         # The rows that had been written when the sample began, and when it last grew.
         self._sampled_from = self._last_new = 0

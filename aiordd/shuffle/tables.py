@@ -12,7 +12,7 @@ from aiordd.core.dependency import Aggregator
 from aiordd.core.task import TaskContext
 from aiordd.shuffle.bucket_writer import exhaust
 
-Columns = tuple[list[Any], list[Any]]
+KeysAndValues = tuple[list[Any], list[Any]]
 
 # The sides of a CombineTable.
 COMBINERS, VALUES = 0, 1
@@ -25,7 +25,7 @@ def value_sink(aggregator: Aggregator, table: dict[Any, Any]) -> Sink:
     return Sink("combine", table, [aggregator.merge_value, aggregator.create_combiner])
 
 
-def columns_of(table: dict[Any, Any]) -> Iterator[Columns]:
+def columns_of(table: dict[Any, Any]) -> Iterator[KeysAndValues]:
     keys, values = iter(table), iter(table.values())
     while some := list(islice(keys, BATCH_RECORDS)):
         yield some, list(islice(values, BATCH_RECORDS))
@@ -47,7 +47,7 @@ class CombineTable:
             await self._task.pause()
         return pairs.size * (len(self._table) - before) // count * 2
 
-    def results(self) -> Iterator[Columns]:
+    def results(self) -> Iterator[KeysAndValues]:
         return columns_of(self._table)
 
     def can_spill(self) -> bool:
@@ -81,7 +81,7 @@ class GroupTable:
     def shape(self, groups: Sequence[Sequence[Any]]) -> Any:
         return groups[0] if self.sides == 1 else tuple(groups)
 
-    def results(self) -> Iterator[Columns]:
+    def results(self) -> Iterator[KeysAndValues]:
         if self.sides == 1:
             yield from columns_of(self.groups[0])
             return

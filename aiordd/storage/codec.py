@@ -8,13 +8,22 @@ from time import perf_counter
 from typing import Any
 
 from aiordd.core.batches.streams import Batches
+from aiordd.core.batches.vector import Vector
 from aiordd.core.pacing import SLICE
+from aiordd.core.task import current_task
 from aiordd.shipping.pickling import dumps
+from aiordd.storage.shared_objects import SharedObjects
 
 FRAME_BYTES = 256 * 1024
 FRAME_RECORDS = 8192
 
-decode = pickle.loads
+
+def decode(frame: bytes) -> Any:
+    records, task = pickle.loads(frame), current_task.get()
+    if task is None or not task.may_edit or type(records) is not list:
+        return records
+    task.shared_objects = task.shared_objects or SharedObjects()
+    return task.shared_objects.part(records)
 
 
 class Framer:
@@ -70,11 +79,21 @@ class Framer:
         return self.frames((), width)
 
     async def all_frames(
-        self, batches: Batches[Any], width: int = 1
+        self, batches: Batches[Any], width: int = 1, note_cut: Callable[[int], object] = bool
     ) -> AsyncGenerator[tuple[bytes, int], None]:
+        """Arrow data is cut by size alone, so later steps get the same batches on any run."""
         async with aclosing(batches):
             async for batch in batches:
-                for frame in self.frames(batch, width):
+                if not isinstance(batch, Vector):
+                    for frame in self.frames(batch, width):
+                        note_cut(frame[1])
+                        yield frame
+                    continue
+                for frame in self.rest(width) if self._uncut else ():
+                    note_cut(frame[1])
                     yield frame
+                for some in batch.in_batches():
+                    yield dumps(some), len(some)
         for frame in self.rest(width):
+            note_cut(frame[1])
             yield frame

@@ -8,10 +8,11 @@ import contextlib
 import functools
 import gc
 import resource
-import sys
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Self
+
+from aiordd.core.imports import if_imported
 
 WATCH_SECONDS = 0.004
 
@@ -71,7 +72,7 @@ class MemoryPool:
         if self._base and resident() > self._base + self.size // 2:
             gc.collect(1)
             _trimmer()(0)
-            if pyarrow := sys.modules.get("pyarrow"):
+            if pyarrow := if_imported("pyarrow"):
                 pyarrow.default_memory_pool().release_unused()
             self._ceiling = max(self._base + self.size, resident() + max(self.size // 8, 4 << 20))
         else:

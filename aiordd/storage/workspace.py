@@ -1,7 +1,6 @@
 """What a task in a worker works with: its input blocks, its output, spill files and memory."""
 
 import os
-import tempfile
 import weakref
 from bisect import bisect_left
 from collections import defaultdict
@@ -45,6 +44,8 @@ class SpillFile(FrameFile):
     """Has no name, so it goes with its last reader, or with the process."""
 
     def __init__(self, folder: str, metrics: Metrics) -> None:
+        import tempfile  # Late, for a quick start.
+
         with writing_scratch(folder):
             os.makedirs(folder, 0o700, exist_ok=True)
             file = tempfile.TemporaryFile(dir=folder, buffering=1 << 16)  # noqa: SIM115
@@ -78,6 +79,8 @@ class Workspace:
     cuts: defaultdict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
     # For each source, which of the filled inputs its store will give next, and the frames.
     _reading: dict[int, tuple[int, AsyncGenerator[bytes | None, None]]] = field(default_factory=dict)
+    # For each of the filled inputs that has been opened, the share of it that has been read.
+    _shares: dict[tuple[int, int], float] = field(default_factory=dict)
 
     @staticmethod
     def of(task: Any) -> "Workspace":
@@ -109,7 +112,7 @@ class Workspace:
 
         The store is asked for the source's later ones too, so that a cluster can fetch many at once.
         """
-        if not (blocks := len(self.inputs[source_id, index])):
+        if not (blocks := self.inputs[source_id, index]):
             return
         position = bisect_left(self._filled, (source_id, index))
         expected, frames = self._reading.pop(source_id, (None, None))
@@ -117,14 +120,23 @@ class Workspace:
             if frames is None or expected != position:
                 await close_quietly(frames)
                 frames = self.store.read_all(self._segments_from(position, segmented))
-            for _ in range(blocks):
+            for done, (_, _, size) in enumerate(blocks):
+                read = 0
                 while (frame := await anext(frames)) is not None:
+                    read += len(frame)
                     self.metrics.bytes_read += len(frame)
+                    self._shares[source_id, index] = (done + read / size) / len(blocks)
                     yield frame
+            self._shares[source_id, index] = 1
             if source_id not in self._reading:
                 self._reading[source_id], frames = (position + 1, frames), None
         finally:
             await close_quietly(frames)
+
+    def blocks_read(self) -> tuple[float, float]:
+        """Two shares of the inputs: those before the one that each source is at, and all that is read."""
+        count, sources = len(self._filled) or 1, {source_id for source_id, _ in self._shares}
+        return (len(self._shares) - len(sources)) / count, sum(self._shares.values()) / count
 
     async def close(self) -> None:
         while self._reading:

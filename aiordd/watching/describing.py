@@ -24,9 +24,16 @@ def stage_info(stage: PhysicalStage, most_steps: int | None = None) -> StageInfo
     )
 
 
-def step_of(node: Node[Any], on: str | None = None, fused: bool = False) -> StepInfo:
+def step_of(
+    node: Node[Any],
+    on: str | None = None,
+    fused: bool = False,
+    on_columns: bool = False,
+    note: str | None = None,
+) -> StepInfo:
     state = node.node_state
-    return StepInfo(state.origin, traits(node).place or on or node.on, _function_of(node), state.name, fused)
+    place = traits(node).place or on or node.on
+    return StepInfo(state.origin, place, _function_of(node), state.name, fused, on_columns, note)
 
 
 def _function_of(node: Node[Any]) -> str | None:
@@ -45,6 +52,8 @@ def _steps(operators: Sequence[Operator]) -> list[StepInfo]:
     for step in starmap(step_of, reversed(operators)):
         if steps and steps[-1].origin == step.origin:
             if step.function is None:
+                if step.note and not steps[-1].note:
+                    steps[-1] = steps[-1]._replace(note=step.note)
                 continue
             if steps[-1].function is None:
                 step = step._replace(name=steps.pop().name or step.name)
@@ -52,9 +61,9 @@ def _steps(operators: Sequence[Operator]) -> list[StepInfo]:
     return steps[::-1]
 
 
-def shortened(steps: Sequence[StepInfo], most: int | None) -> list[StepInfo]:
+def shortened(steps: Sequence[StepInfo], most: int | None) -> Sequence[StepInfo]:
     if most is None or len(steps) <= most:
-        return list(steps)
+        return steps
     kept = (most - 1) // 2
     gap = StepInfo(CallSite("… more steps", "", 0), "")
     return [*steps[:kept], gap, *steps[-kept:]]

@@ -1,8 +1,9 @@
 """Hears from the scheduler what every job and worker does, and remembers a bounded part of it."""
 
-import itertools
+import os
 from collections import deque
 from collections.abc import Sequence
+from contextvars import ContextVar
 from operator import attrgetter
 from time import time
 
@@ -15,7 +16,12 @@ _JOBS_KEPT = 100
 _STAGES_KEPT = 10_000
 # Apart from the rest, or a busy service would forget a failure before anyone looked.
 _FAILURES_KEPT = 20
+# Likewise, or a feed would push out every other job.
+_WINDOW_JOBS_KEPT = 10
 _DEPARTURES_KEPT = 20
+
+# Inside a submission, its latest jobs.
+submitted_jobs: ContextVar[deque[JobInfo] | None] = ContextVar("aiordd_submitted_jobs", default=None)
 
 
 class Monitor:
@@ -24,17 +30,22 @@ class Monitor:
     def __init__(self, progress: bool | None) -> None:
         self.workers: dict[str, WorkerInfo] = {}
         self.departed: deque[WorkerInfo] = deque(maxlen=_DEPARTURES_KEPT)
-        self._ids = itertools.count(1)
+        # Job ids start at 1 in every context, and this tells them apart.
+        self.process = os.urandom(4).hex()
+        self.last_job_id = 0
         self._running: dict[int, JobInfo] = {}
         self._ended: deque[JobInfo] = deque(maxlen=_JOBS_KEPT)
         self._failed: deque[JobInfo] = deque(maxlen=_FAILURES_KEPT)
+        self._of_windows: deque[JobInfo] = deque(maxlen=_WINDOW_JOBS_KEPT)
         self._backlogs: set[Backlog] = set()
         self._bars = Bars(self._running) if wants_bars(progress) else None
         self._closed = False
 
     @property
     def jobs(self) -> list[JobInfo]:
-        return sorted({*self._running.values(), *self._ended, *self._failed}, key=attrgetter("id"))
+        return sorted(
+            {*self._running.values(), *self._ended, *self._failed, *self._of_windows}, key=attrgetter("id")
+        )
 
     def events(self, size: int) -> EventStream:
         return EventStream(self._backlogs, size, self._closed)
@@ -52,18 +63,25 @@ class Monitor:
             for backlog in self._backlogs.copy():  # The garbage collector may remove one.
                 backlog.add(event)
 
-    def job_started(self, origin: CallSite, group: str | None, name: str | None) -> JobInfo:
+    def job_started(
+        self, origin: CallSite, groups: Sequence[str], name: str | None, *, streamed: bool
+    ) -> JobInfo:
         """Called in the awaiter's contextvars. `name` is that of the RDD."""
-        name, group = name and presentable(name), group and presentable(group)
-        job = JobInfo(id=next(self._ids), started=time(), origin=origin, name=name, group=group)
+        self.last_job_id += 1
+        name, groups = name and presentable(name), tuple(map(presentable, dict.fromkeys(groups)))
+        job = JobInfo(
+            id=self.last_job_id, started=time(), origin=origin, name=name, groups=groups, _streamed=streamed
+        )
         self._running[job.id] = job
+        if (submitted := submitted_jobs.get()) is not None:
+            submitted.append(job)
         if self._bars is not None:
             self._bars.wake()
         return job
 
     def job_ended(self, job: JobInfo) -> None:
         del self._running[job.id]
-        self._ended.append(job)
+        (self._ended if job.window_of is None else self._of_windows).append(job)
         if job.state == "failed":
             self._failed.append(job)
         if len(job.stages) > _STAGES_KEPT // _JOBS_KEPT:

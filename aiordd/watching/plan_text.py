@@ -7,7 +7,7 @@ from aiordd.core.dependency import ShuffleDependency
 from aiordd.core.lineage import dependencies_of, parents_first
 from aiordd.core.node import Node
 from aiordd.watching.describing import step_of
-from aiordd.watching.info import StageInfo, line_of
+from aiordd.watching.info import StageInfo, line_of, presentable
 
 PURPOSES = {
     "shuffle": "writes a shuffle",
@@ -39,7 +39,8 @@ def plan_text(stages: Sequence[StageInfo]) -> str:
             facts.append(PURPOSES[stage.kind] + (f" ({stage.finished:,} reused)" if stage.finished else ""))
         lines.append(f"Stage {numbers[stage.id]}: {', '.join(facts)}")
         for step in stage.steps:
-            where = step.on + (", fused" if step.fused else "")
+            marks = step.on, "fused" * step.fused, "columns" * step.on_columns, presentable(step.note or "")
+            where = ", ".join(filter(None, marks))
             lines.append(f"  {step!s:{call_width}}  {line_of(step.origin):{line_width}}  {where}")
     return "\n".join(lines)
 

@@ -12,16 +12,17 @@ from importlib.util import find_spec
 from itertools import islice
 from typing import Any
 
+from aiordd.core.imports import if_imported
 from aiordd.watching.info import JobInfo
 
 _SHOW_AFTER = 1.0
 _REFRESH_SECONDS = 0.2
 _MOST_BARS = 4
-_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} partitions [{elapsed}{postfix}]"
+_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {unit} [{elapsed}{postfix}]"
 
 
 def _in_notebook() -> bool:
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", bool)()
+    shell = getattr(if_imported("IPython"), "get_ipython", bool)()
     return hasattr(shell, "kernel")
 
 
@@ -30,7 +31,7 @@ def wants_bars(progress: bool | None) -> bool:
         watched = _in_notebook() or getattr(sys.stderr, "isatty", bool)()
         return watched and find_spec("tqdm") is not None
     if progress and find_spec("tqdm") is None:
-        raise ImportError("progress=True needs the progress extra: pip install 'aiordd[progress]'")
+        raise ImportError("progress=True needs the progress extra: pip install '/path/to/aiordd[progress]'")
     return progress
 
 
@@ -75,13 +76,15 @@ class Bars:
             self.wake()
 
     def _draw(self, job: JobInfo) -> None:
-        done, partitions = job.progress
+        unit = f"{job.finished:,}/{job.partitions:,} partitions"
         if (bar := self._bars.get(job)) is None:
             options = {"bar_format": _FORMAT, "leave": False, "dynamic_ncols": True}
-            bar = self._bars[job] = _bar_class()(desc=job.title, total=partitions, initial=done, **options)
+            bar = self._bars[job] = _bar_class()(
+                desc=job.title, total=1, initial=job.progress, unit=unit, **options
+            )
             bar.start_t = job.started
-        bar.n, bar.total = done, partitions
+        bar.n, bar.unit = job.progress, unit
         counts = dataclasses.asdict(job.metrics)
         shown = [(count, name) for name, count in counts.items() if count and not name.startswith("bytes")]
-        labels = (f"{count:,} {name.removeprefix('records_').replace('_', ' ')}" for count, name in shown)
+        labels = (f"{count:,.0f} {name.removeprefix('records_').replace('_', ' ')}" for count, name in shown)
         bar.set_postfix_str(", ".join(labels))

@@ -12,7 +12,11 @@ from aiordd.watching.info import JobInfo, StageInfo
 _tracer = trace.get_tracer("aiordd")
 _meter = metrics.get_meter("aiordd")
 _jobs = _meter.create_counter("aiordd.jobs", "{job}", "Jobs that have ended")
-_duration = _meter.create_histogram("aiordd.job.duration", "s", "How long jobs took")
+# The default buckets are meant for milliseconds.
+_SECONDS = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600, 14400]
+_duration = _meter.create_histogram(
+    "aiordd.job.duration", "s", "How long jobs took", explicit_bucket_boundaries_advisory=_SECONDS
+)
 _counters = {
     name: _meter.create_counter(f"aiordd.{name}", unit)
     for unit, names in {

@@ -6,9 +6,11 @@ It is run from a process of its own, so that the tests' process, like a service,
 import multiprocessing
 import os
 import secrets
+import socket
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -34,6 +36,11 @@ def offline_settings(home):
     }
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 class LocalCluster:
     def __init__(self, home, connection, settings):
         self._home = home
@@ -49,16 +56,30 @@ class LocalCluster:
         self._connection.send(request)
         return self._connection.recv()
 
-    def add(self, name, cpus=1):
+    def add(self, name, cpus=1, serves_clients=False, **options):
         """The first node is the head. A task finds its node's name in the variable NODE."""
         (self._home / name).mkdir()
-        self.address = self._ask("add", name, cpus, str(self._home / name))
+        if serves_clients:
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                port = options["ray_client_server_port"] = probe.getsockname()[1]
+        head = self._ask("add", name, str(self._home / name), {"num_cpus": cpus, **options})
+        self.address = self.address or (f"ray://127.0.0.1:{port}" if serves_clients else head)
+        while serves_clients and not is_listening(port):
+            time.sleep(0.1)
 
     def remove(self, name):
         self._ask("remove", name)
 
     def living_actors(self):
         return self._ask("actors")
+
+    def pending(self):
+        """The requests that the autoscaler would add nodes for."""
+        return self._ask("autoscaler")[0]
+
+    def idle_nodes(self):
+        """Those that the autoscaler may remove."""
+        return self._ask("autoscaler")[1]
 
     def scratch(self, name):
         return list((self._home / name).glob("aiordd-scratch-*"))
@@ -81,8 +102,21 @@ def local_cluster(*names):
         with keeper, ours:
             cluster = LocalCluster(Path(folder), ours, settings)
             for name in names:
-                cluster.add(name)
+                cluster.add(name, resources={"seat": 1})
             yield cluster
+
+
+def autoscaler_view(cluster, names):
+    from ray._raylet import GcsClient
+    from ray.autoscaler.v2.sdk import get_cluster_resource_state
+    from ray.core.generated.autoscaler_pb2 import NodeStatus
+
+    state = get_cluster_resource_state(GcsClient(cluster.address))
+    requests = state.pending_resource_requests
+    pending = [dict(each.request.resources_bundle) for each in requests for _ in range(each.count)]
+    return pending, {
+        names[node.node_id.hex()] for node in state.node_states if node.status == NodeStatus.IDLE
+    }
 
 
 def serve(connection):
@@ -92,14 +126,17 @@ def serve(connection):
     try:
         while True:
             match connection.recv():
-                case "add", name, cpus, folder:
+                case "add", name, folder, options:
                     variables = {"NODE": name, "TMPDIR": folder}
                     nodes[name] = cluster.add_node(
-                        num_cpus=cpus, node_name=name, env_vars=variables, include_dashboard=False
+                        node_name=name, env_vars=variables, include_dashboard=False, **options
                     )
                     connection.send(cluster.address)
                 case "remove", name:
                     connection.send(cluster.remove_node(nodes.pop(name), allow_graceful=False))
+                case ("autoscaler",):
+                    names = {node.node_id: name for name, node in nodes.items()}
+                    connection.send(autoscaler_view(cluster, names))
                 case ("actors",):
                     actors = cluster.global_state.actor_table(None).values()
                     connection.send({actor["Name"] for actor in actors if actor["State"] != "DEAD"})

@@ -1,6 +1,8 @@
 """Ways to put a task on a node, and to see where it ran."""
 
 import os
+import tempfile
+import time
 
 import aiordd
 
@@ -27,6 +29,19 @@ class Preferring(aiordd.Node):
 
 def on_nodes(ctx, *hosts):
     return ctx.from_node(Preferring(hosts))
+
+
+async def all_at_once(ctx, count, function=node_name):
+    """Calls `function` in `count` tasks that wait for one another, so it takes that many workers."""
+    with tempfile.TemporaryDirectory() as folder:
+
+        def meet(index):
+            os.mkdir(f"{folder}/{index}")
+            while len(os.listdir(folder)) < count:
+                time.sleep(0.01)
+            return function()
+
+        return await ctx.range(count, num_slices=count).map(meet).collect()
 
 
 def context_on(cluster, *, workers=None, scratch_dir=None, **options):

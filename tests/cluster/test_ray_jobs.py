@@ -15,7 +15,7 @@ import aiordd
 pytestmark = pytest.mark.heavy
 
 
-async def test_there_is_a_worker_for_each_cpu(ray_ctx):
+async def test_the_default_parallelism_is_the_number_of_workers_that_fit(ray_ctx):
     assert ray_ctx.default_parallelism == 2
     assert sorted(await ray_ctx.range(2).map(node_name).collect()) == ["head", "other"]
 

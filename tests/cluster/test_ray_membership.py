@@ -2,13 +2,14 @@
 
 import asyncio
 import os
+import signal
 import time
 from operator import add
 
 import psutil
 import pytest
-from cluster.placing import context_on, node_name, on_nodes
-from engine.probes import note, notes, until
+from cluster.placing import all_at_once, context_on, node_name, on_nodes
+from engine.probes import first_time, is_gone, note, notes, until
 
 import aiordd
 
@@ -16,22 +17,13 @@ pytestmark = pytest.mark.heavy
 
 
 def blocked_after(log):
-    def blocked(_):
+    def blocked(record):
+        """Only the first time."""
         note(log, os.getpid())
-        time.sleep(1000)
+        time.sleep(1000 if len(notes(log)) == 1 else 0)
+        return record
 
     return blocked
-
-
-async def until_used(ctx, name):
-    async with asyncio.timeout(60):
-        while True:
-            try:
-                if name in await ctx.range(2, num_slices=2).map(node_name).collect():
-                    return
-            except aiordd.WorkerLostError:
-                pass
-            await asyncio.sleep(0.1)
 
 
 async def test_a_node_joins_and_is_removed_in_mid_shuffle(own_cluster, tmp_path):
@@ -49,8 +41,7 @@ async def test_a_node_joins_and_is_removed_in_mid_shuffle(own_cluster, tmp_path)
     own_cluster.add("head")
     async with context_on(own_cluster) as ctx:
         own_cluster.add("other")
-        await until_used(ctx, "other")
-        # Broadcasts go to each node in turn, so one of the two is lost.
+        await all_at_once(ctx, 2)
         offset, factor = ctx.broadcast(1), ctx.broadcast(2)
         cached = on_nodes(ctx, "head", "other").map(lambda index: index * factor.value).cache()
         assert await cached.collect() == [0, 2]
@@ -66,38 +57,52 @@ async def test_a_node_joins_and_is_removed_in_mid_shuffle(own_cluster, tmp_path)
 
 async def test_jobs_fail_while_there_is_no_worker_and_run_once_there_is(own_cluster):
     own_cluster.add("head", cpus=0)
-    with pytest.raises(ConnectionError, match=r"no node .* has a CPU"):
-        await context_on(own_cluster).__aenter__()
-    own_cluster.add("first")
-    async with context_on(own_cluster, workers=1, timeout=10) as ctx:
-        own_cluster.remove("first")
-        with pytest.raises(aiordd.WorkerLostError, match="no worker for 10 seconds"):
-            await ctx.range(1).map(lambda _: time.sleep(1000)).collect()
-        own_cluster.add("second")
-        await until_used(ctx, "second")
+    async with context_on(own_cluster, timeout=20) as ctx:
+        with pytest.raises(aiordd.WorkerLostError, match=r"no worker with \{'CPU': 1.0\} within timeout=20 "):
+            await ctx.range(1).count()
+        own_cluster.add("late")
+        assert await all_at_once(ctx, 1) == ["late"]
 
 
 async def test_the_service_outlives_rays_driver_and_joins_again(cluster, tmp_path):
     others = set(psutil.Process().children())
     async with context_on(cluster) as ctx:
         (gateway,) = set(psutil.Process().children()) - others
-        shuffled = ctx.range(10).repartition(2)
+        factor = ctx.broadcast(1)
+        shuffled = ctx.range(10).map(lambda number: number * factor.value).repartition(2)
         assert await shuffled.sum() == 45
         job = asyncio.ensure_future(ctx.range(1).map(blocked_after(tmp_path / "log")).collect())
         await until(lambda: notes(tmp_path / "log"))
         gateway.kill()
-        with pytest.raises(aiordd.WorkerLostError, match="connection to the Ray cluster is lost"):
-            await job
-        await until_used(ctx, "other")
+        assert await job == [0]
         assert await shuffled.sum() == 45
-        await until(lambda: not psutil.pid_exists(int(notes(tmp_path / "log")[0])))
+        await until(lambda: is_gone(int(notes(tmp_path / "log")[0])))
 
 
-async def test_losing_the_head_fails_the_job_and_not_the_service(own_cluster, tmp_path):
-    own_cluster.add("head")
-    async with context_on(own_cluster, timeout=10) as ctx:
+async def test_a_worker_whose_actor_dies_is_replaced_and_its_blocks_are_kept(cluster, tmp_path):
+    def mapped(number):
+        note(tmp_path / "maps", number)
+        return number, number
+
+    def kill_actor_once(pair):
+        if first_time(tmp_path / "killed"):
+            os.kill(os.getppid(), signal.SIGKILL)
+            time.sleep(1000)
+        return pair
+
+    async with context_on(cluster, workers=1) as ctx:
+        assert await ctx.range(1).map(mapped).partition_by(1).map(kill_actor_once).collect() == [(0, 0)]
+    assert notes(tmp_path / "maps") == ["0"]
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("from_outside", [False, True])
+async def test_losing_the_head_fails_the_job_and_not_the_service(own_cluster, tmp_path, from_outside):
+    own_cluster.add("head", serves_clients=from_outside)
+    # Ray takes over half a minute to say that a client's server did not start, which is then tried again.
+    async with context_on(own_cluster, timeout=100 if from_outside else 20) as ctx:
         job = asyncio.ensure_future(ctx.range(1).map(blocked_after(tmp_path / "log")).collect())
         await until(lambda: notes(tmp_path / "log"))
         own_cluster.remove("head")
-        with pytest.raises(aiordd.WorkerLostError, match="jobs can run again once a node is back"):
+        with pytest.raises(aiordd.WorkerLostError, match="Ray"):
             await job

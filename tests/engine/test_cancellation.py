@@ -197,3 +197,20 @@ async def test_a_piped_command_and_its_children_die_on_cancellation(ctx, tmp_pat
 async def test_a_piped_command_dies_once_take_has_enough(ctx):
     pid = await ctx.range(1, num_slices=1).pipe(["sh", "-c", "echo $$; exec sleep 60"]).first()
     await until(lambda: is_gone(int(pid)))
+
+
+@pytest.mark.parametrize("on", ["loop", "workers"])
+async def test_a_task_that_is_cancelled_as_it_ends_runs_all_its_callbacks(ctx, tmp_path, on):
+    async def slow():
+        (tmp_path / "ending").touch()
+        await asyncio.sleep(100)
+
+    def register(_):
+        aiordd.TaskContext.get().on_complete((tmp_path / "ended").touch)
+        aiordd.TaskContext.get().on_complete(slow)
+
+    job = asyncio.create_task(ctx.range(1, num_slices=1).foreach(register, on=on))
+    await until((tmp_path / "ending").exists)
+    job.cancel()
+    await asyncio.wait([job])
+    await until((tmp_path / "ended").exists)

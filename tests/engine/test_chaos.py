@@ -18,6 +18,12 @@ import aiordd
 FAULTS = int(os.environ.get("AIORDD_CHAOS_FAULTS", "45"))
 # One fewer than the attempts that a task has, so that every job must come through.
 FAULTS_A_ROUND = 3
+MAY_DIFFER = {
+    "mapped_async",
+    "sorted_at_random",
+    "split_after_an_unsteady_step",
+    "numbered_after_an_unsteady_step",
+}
 
 
 async def kill_a_worker(ctx, rng, workers, scratch):
@@ -63,13 +69,21 @@ async def test_faults_change_no_answer_and_leave_nothing(tmp_path):
 
         async def check_again_and_again(seed):
             actions = random.Random(seed)
-            while not over:
+            try:
+                while not over:
+                    await check_records(pipeline)
+                    try:
+                        await check_action(pipeline, actions)
+                    except aiordd.DataLostError as error:
+                        if "streamed" not in str(error):
+                            raise
                 await check_records(pipeline)
-                try:
-                    await check_action(pipeline, actions)
-                except aiordd.DataLostError as error:
-                    assert "streamed" in str(error)
-            await check_records(pipeline)
+            except aiordd.DataLostError as error:
+                # The promised error, if a fault has hit the kept records of a step that may differ.
+                if not (
+                    "sample, split or numbering" in str(error) and MAY_DIFFER.intersection(pipeline.steps)
+                ):
+                    raise
 
         checking = [asyncio.ensure_future(check_again_and_again(rng.random())) for _ in range(2)]
         for _ in range(FAULTS_A_ROUND):

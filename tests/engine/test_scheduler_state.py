@@ -72,6 +72,28 @@ def test_independent_stages_overlap_and_a_finished_one_is_skipped():
     assert set(harness.running) == {"s0"}
 
 
+def test_ready_and_running_tasks_want_workers_and_wide_ones_share():
+    harness = Harness()
+    job = harness.submit(stage("r", 50, stage("a", 3), width=8))
+    assert harness.machine.workers_wanted(4) == 3
+    harness.machine.add_worker(WorkerState("w"))
+    harness.settle()
+    harness.finish("a0")
+    assert harness.machine.workers_wanted(4) == 2
+    harness.finish("a1", "a2")
+    assert harness.machine.workers_wanted(4) == 4
+    harness.machine.end_job(job)
+    assert harness.machine.workers_wanted(4) == 0
+
+
+def test_the_first_workers_to_join_take_their_own_hosts_tasks():
+    harness = Harness()
+    harness.submit(Stage("r", 2, lambda index, job: TaskRequirements([], ["ab"[index]])))
+    harness.machine.add_worker(WorkerState("w", ["b"]))
+    harness.settle()
+    assert set(harness.running) == {"r1"}
+
+
 def test_each_job_has_its_own_slot_on_a_worker():
     harness = Harness("h")
     harness.submit(stage("big", 100))
@@ -297,6 +319,9 @@ class Simulation:
             inputs, _ = self.runs.pop(run := rng.choice(list(self.runs)))
             if run.early:
                 machine.given_back(run)
+            elif rng.random() < 0.2:
+                self.runs[run] = inputs, _  # It is stopped with the rest.
+                machine.start_over(run)
             elif inputs and rng.random() < 0.9:
                 machine.input_lost(run, rng.choice(inputs))
             else:
@@ -315,6 +340,7 @@ class Simulation:
                 break
         assert not self.machine.jobs, "a job never ended"
         assert not any(worker.load for worker in self.machine.pool.workers.values())
+        assert not self.machine.workers_wanted(1)
         stages = [*self.stages, *(job.stage for job in self.results)]
         tasks = [task for stage in stages for task in stage.tasks.values()]
         assert all(task.state in (State.DONE, State.UNWANTED) and not task.waiters for task in tasks)

@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import itertools
 
 import anyio
@@ -27,6 +28,18 @@ async def test_streams_keep_partition_order(ctx):
         *range(500)
     ]
     assert [n async for n in ctx.empty_rdd()] == []
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+async def test_many_sources_take_turns(inline_ctx, ordered):
+    async def source(first):
+        for n in range(first, first + 3):
+            yield n
+            await asyncio.sleep(0)
+
+    sources = inline_ctx.from_generators([functools.partial(source, n) for n in range(0, 900, 3)])
+    found = [n async for n in sources.stream(ordered=ordered)]
+    assert (found if ordered else sorted(found)) == list(range(900))
 
 
 async def test_break_stops_the_job(ctx):

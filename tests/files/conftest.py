@@ -51,25 +51,30 @@ def serving(handler):
 
 @pytest.fixture
 def web():
-    """Serves `files` under /ranges/, under /plain/ without Range, and under /unsized/ without a length."""
+    """Serves `files` under /ranges/, under /plain/ without Range, and under /unsized/ without a length.
+
+    Under /short/ a range is cut to 100 kB, and under /no total/ it does not give the file's size.
+    """
     site = SimpleNamespace(files={}, requests=[])
 
     class Web(Handler):
         def do_GET(self):
-            _, mode, name = urlsplit(self.path).path.split("/", 2)
+            _, mode, name = unquote(urlsplit(self.path).path).split("/", 2)
             site.requests.append(self.headers)
             if mode == "forbidden" or name not in site.files:
                 return self.reply(403 if mode == "forbidden" else 404)
             body = site.files[name]
             tag = f'"{hash(body)}"'
-            if mode == "ranges" and (
+            if mode in ("ranges", "short", "no total") and (
                 asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
             ):
                 start, end = int(asked[1]), min(int(asked[2]) + 1, len(body))
+                end = min(end, start + 100_000) if mode == "short" else end
+                total = "*" if mode == "no total" else len(body)
                 if start >= len(body):
                     return self.reply(416, Content_Range=f"bytes */{len(body)}")
                 return self.reply(
-                    206, body[start:end], ETag=tag, Content_Range=f"bytes {start}-{end - 1}/{len(body)}"
+                    206, body[start:end], ETag=tag, Content_Range=f"bytes {start}-{end - 1}/{total}"
                 )
             self.reply(200, body, ETag=tag, Content_Length=None if mode == "unsized" else len(body))
 

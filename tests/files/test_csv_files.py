@@ -8,9 +8,8 @@ import sys
 
 import pytest
 
-from aiordd.core.batches.columns import arrow
 from aiordd.formats import FileFormatError
-from aiordd.formats.csv import reader
+from aiordd.formats.csv import columns, reader
 
 CLEAN = [{"id": "1", "t": "x, y"}, {"id": "2", "t": "z"}]
 
@@ -149,6 +148,28 @@ async def test_sparks_escapes(inline_ctx, write):
     assert await inline_ctx.csv_file(path, 9, escape="\\").collect() == rows
 
 
+@pytest.mark.parametrize("times", [1, 20_000])
+async def test_outside_quotes_a_backslash_is_plain_text(inline_ctx, write, times):
+    path = write(
+        "a",
+        "a,b\n"
+        + "x,y\n" * times
+        + r"""\\server,C:\dir\
+C:\dir\,"\\\\a\,\\\""
+\,\\""",
+    )
+    rows = [(r"\\server", "C:\\dir\\"), ("C:\\dir\\", r"\\a\,\""), ("\\", r"\\")]
+    table = inline_ctx.csv_file(path, escape="\\")
+    assert [tuple(row.values()) for row in (await table.collect())[times:]] == rows
+    assert await table.map(lambda row: (row["a"], row["b"])).filter(lambda r: r[0] != "x").collect() == rows
+
+
+@pytest.mark.parametrize(("row", "cause"), [('a\\"b,c', "outside quotes"), ('a,"b\\"', "never closed")])
+async def test_escapes_that_spark_would_not_write(inline_ctx, write, row, cause):
+    with pytest.raises(FileFormatError, match=f"line 2 .*{cause}"):
+        await inline_ctx.csv_file(write("a", f"a,b\n{row}"), escape="\\").collect()
+
+
 @pytest.mark.parametrize("seed", range(10))
 @pytest.mark.parametrize(
     ("quote", "escape"), [('"', "\\"), ("'", None), (None, "\\"), (None, None), ("^", "]")]
@@ -157,7 +178,7 @@ async def test_other_quotes_and_escapes_at_every_split(inline_ctx, write, quote,
     rng, buffer = random.Random(seed), io.StringIO()
     letters = "a\"'\\^]" + ("\t\n\r" if quote or escape else "")
     rows = [[f"{''.join(rng.choices(letters, k=rng.randint(0, 4)))}z" for _ in "ab"] for _ in range(6)]
-    quoting = csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE
+    quoting = (csv.QUOTE_ALL if escape else csv.QUOTE_MINIMAL) if quote else csv.QUOTE_NONE
     csv.writer(
         buffer, delimiter="\t", quotechar=quote, escapechar=escape, quoting=quoting, doublequote=not escape
     ).writerows([["a", "b"], *rows])
@@ -196,10 +217,10 @@ async def test_a_checkpoint_sees_the_options(inline_ctx, write, tmp_path, option
 
 
 async def test_arrow_gives_the_values_and_errors_of_python(inline_ctx, plain_ctx, write, monkeypatch):
-    arrow()
-    monkeypatch.setattr(reader, "_WORTH_A_CALL", 0)
-    parse, parsed = reader.columns_in, []
-    monkeypatch.setattr(reader, "columns_in", lambda *given: parsed.append(parse(*given)) or parsed[-1])
+    monkeypatch.setattr(reader, "WORTH_A_CALL", 0)
+    monkeypatch.setattr(reader, "_WORTH_AN_IMPORT", 0)
+    parse, parsed = columns.columns_in, []
+    monkeypatch.setattr(columns, "columns_in", lambda *given: parsed.append(parse(*given)) or parsed[-1])
     usual = ["a", "1", "", " ", "é", "NA", "null", '"x,y"', '"\r\n"', '"\r"', '""', '"a""b"', "\\", "#"]
     odd = ['"', 'a"', '"a"b', ' "a"', "\0", "\ufeff", "\u3000", "\x1c", "\udcff", ",", "\n", "\r"]
 

@@ -91,6 +91,19 @@ async def test_columns_give_the_text_of_their_dicts(ctx, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "values",
+    [
+        [datetime.datetime.min, datetime.datetime(2027, 1, 2, 3, 4, 5, 60), None, datetime.date(987, 1, 2)],
+        [datetime.datetime(2027, 1, 2, tzinfo=datetime.UTC), datetime.datetime(2027, 1, 2)],
+        [True, None, False],
+    ],
+)
+async def test_times_and_truths_are_written_as_str_writes_them(ctx, tmp_path, values):
+    await ctx.parallelize([(1, value) for value in values], 1).save_as_csv_file(tmp_path / "out")
+    assert texts(tmp_path / "out") == ["".join(f"1,{'' if it is None else it}\n" for it in values)]
+
+
+@pytest.mark.parametrize(
     ("rows", "columns", "text"),
     [
         ([{"a": 1, "b": 2}, {"b": 3, "a": 4}, {"a": 5}], None, "a,b\n1,2\n4,3\n5,\n"),

@@ -63,6 +63,15 @@ async def test_only_folders_below_the_given_path_count(inline_ctx, write, tmp_pa
         assert await inline_ctx.json_lines(tmp_path / path).collect() == [{"id": 1, **columns}]
 
 
+@pytest.mark.parametrize(
+    "values", [["7", "8"], [True, False, None], [0.5, 2.0], [2**70, 2**71], ["a", "7"], [1, 2], ["a", 7]]
+)
+async def test_json_lines_give_a_folders_column_back_as_it_was(inline_ctx, tmp_path, values):
+    rows = [{"id": n, "key": value} for n, value in enumerate(values)]
+    await inline_ctx.parallelize(rows).save_as_json_lines(tmp_path / "out", partition_by=["key"])
+    assert repr(by_id(await inline_ctx.json_lines(tmp_path / "out").collect())) == repr(rows)
+
+
 async def test_records_that_cannot_take_a_folders_column_are_left_as_they_are(inline_ctx, write, tmp_path):
     write("day=1/a.jsonl", '[1]\n{"day": "own"}\n')
     assert await inline_ctx.json_lines(tmp_path).collect() == [[1], {"day": "own"}]

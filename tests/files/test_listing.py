@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -37,6 +38,7 @@ def tree(write, tmp_path):
         ("{a,c}.{txt,log}", ["a.txt", "c.log"]),
         ("{a,?}.txt", ["a.txt", "b.txt"]),
         ("{a,{b,d/e}}.txt", ["a.txt", "b.txt", "d/e.txt"]),
+        pytest.param("{a" + ",none" * 60 + "}.txt", ["a.txt"], id="long"),
         ("*/*.txt", ["[y]/i.txt", "d/e.txt"]),
         ("[y]/*.txt", ["[y]/i.txt"]),
         ("d/**/*.txt", ["d/e.txt", "d/f/g.txt"]),
@@ -84,6 +86,12 @@ async def test_a_pipe_is_refused_rather_than_read_as_empty(inline_ctx, tmp_path)
         await inline_ctx.text_file(tmp_path / "pipe").count()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has /proc")
+async def test_a_file_with_no_size_is_refused_rather_than_read_as_empty(inline_ctx):
+    with pytest.raises(OSError, match="data but no size"):
+        await inline_ctx.text_file("/proc/self/limits").count()
+
+
 async def test_empty_files(inline_ctx, write):
     path = write("empty", "")
     assert await inline_ctx.text_file(path).get_num_partitions() == 0
@@ -128,23 +136,42 @@ async def test_a_file_that_a_task_cannot_see(ctx, write):
         await rdd.count()
 
 
-@pytest.mark.parametrize("pattern", ["out", "out/part-*", "o*"])
-async def test_unfinished_output_is_not_read_as_whole(inline_ctx, write, tmp_path, pattern):
-    write("out/part-00000", "a")
-    write("out/_temporary/0/part-00001", "b")
-    with pytest.raises(UnfinishedOutputError, match="not whole"):
-        await inline_ctx.text_file(tmp_path / pattern).collect()
+@pytest.mark.parametrize("marker", ["_temporary/0/part-00001", "_COMMITTING"])
+@pytest.mark.parametrize(
+    ("file", "patterns"),
+    [
+        ("out/part-0", ["out", "out/part-*", "o*", "out/part-0", "out/part-1", "out/part-{0,1}", "*/part-0"]),
+        ("out/a=1/b=2/0", ["out/a=1", "out/a=1/b=2/*", "out/a=1/b=2/0", "out/{a=1,a=2}/b=2/0"]),
+    ],
+)
+async def test_unfinished_output_is_not_read_as_whole(inline_ctx, write, tmp_path, marker, file, patterns):
+    write(file, "1")
+    write(f"out/{marker}", "2")
+    for pattern in patterns:
+        with pytest.raises(UnfinishedOutputError, match="out is not whole"):
+            await inline_ctx.json_lines(tmp_path / pattern, ignore_missing=True).collect()
+    assert await inline_ctx.json_lines([write("out/notes", "3"), tmp_path / "out" / marker]).count() == 2
+    write("out/_SUCCESS", "")
+    assert await inline_ctx.json_lines(tmp_path / file).collect() == [1]
 
 
-@pytest.mark.parametrize("pattern", ["t", "t/k=1", "t/k=1/*.jsonl", "t/k=*", "t/*/*", "t/**", "*/k=1", "*"])
-async def test_a_delta_table_is_refused(inline_ctx, write, tmp_path, pattern):
-    write("t/k=1/part-0.jsonl", "{}")
-    write("t/_delta_log/0.json", "1")
-    with pytest.raises(FileFormatError, match="_delta_log, so it is a Delta Lake table"):
-        await inline_ctx.json_lines(tmp_path / pattern).collect()
+@pytest.mark.parametrize(("log", "kind"), [("_delta_log", "Delta Lake"), (".hoodie", "Hudi")])
+async def test_a_table_with_a_log_is_refused(inline_ctx, write, tmp_path, log, kind):
+    write("t/k=1/a", "{}")
+    write("t/0.parquet", "{}")
+    write(f"t/{log}/0.json", "1")
+    folders = ["t", "t/k=1", "t/k=1/*", "t/k=*", "t/*/*", "t/**", "*/k=1", "*"]
+    for pattern in [*folders, "t/k=1/a", "t/0.parquet", "t/{0,1}.parquet", "*/0.parquet"]:
+        with pytest.raises(FileFormatError, match=f"{log}, so it is a {kind} table"):
+            await inline_ctx.json_lines(tmp_path / pattern).collect()
+    assert await inline_ctx.json_lines(tmp_path / f"t/{log}/*.json").collect() == [1]
 
 
-async def test_a_delta_tables_log_and_named_files_can_be_read(inline_ctx, write, tmp_path):
-    part = write("t/k=1/part-0.jsonl", "{}")
-    write("t/_delta_log/0.json", "1")
-    assert await inline_ctx.json_lines([part, tmp_path / "t/_delta_log/*.json"]).collect() == [{}, 1]
+async def test_a_key_may_start_with_an_underscore(inline_ctx, write, tmp_path):
+    write("_day=1/part-00000.jsonl", '{"v": 2}')
+    for pattern in ("", "*", "_day=*", "**"):
+        assert await inline_ctx.json_lines(tmp_path / pattern).collect() == [{"v": 2, "_day": 1}]
+    with pytest.raises(FileExistsError, match="does not fit the layout"):
+        await inline_ctx.parallelize([{"v": 3}]).save_as_json_lines(tmp_path, append=True)
+    await inline_ctx.parallelize([{"v": 3}]).save_as_json_lines(tmp_path, overwrite=True)
+    assert await inline_ctx.json_lines(tmp_path).collect() == [{"v": 3}]

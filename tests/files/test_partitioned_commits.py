@@ -8,6 +8,7 @@ import threading
 import pytest
 
 from aiordd.formats import FileChangedError, UnfinishedOutputError
+from aiordd.fs.local_files import LocalFileSystem
 
 KEYS = ["d", "c"]
 OLD = [{"d": 1, "c": "a", "v": 1}, {"d": 2, "c": "a", "v": 2}]
@@ -169,6 +170,33 @@ async def test_other_writers_files(inline_ctx, write, tmp_path, options):
     await save(inline_ctx, NEW, tmp_path, **options)
     assert await values(inline_ctx, tmp_path) == [1, 2, 3, 4]["overwrite" in options :]
     assert (tmp_path / "d=1/c=a/.data_0.json.crc").exists() == ("append" in options)
+
+
+async def test_a_save_begins_while_another_clears_up(inline_ctx, tmp_path, monkeypatch):
+    make_folder = LocalFileSystem.make_folder
+
+    async def made_and_removed(system, name):
+        monkeypatch.undo()
+        await make_folder(system, name)
+        shutil.rmtree(tmp_path / "_temporary")
+
+    monkeypatch.setattr(LocalFileSystem, "make_folder", made_and_removed)
+    await save(inline_ctx, NEW, tmp_path)
+    assert await values(inline_ctx, tmp_path) == [3, 4]
+
+
+async def test_a_listing_meets_the_start_of_a_commit(inline_ctx, tmp_path, monkeypatch):
+    await save(inline_ctx, OLD, tmp_path)
+    describe = LocalFileSystem.describe
+
+    async def too_late(system, entries):
+        if entries:
+            (tmp_path / "_SUCCESS").unlink()
+        return await describe(system, entries)
+
+    monkeypatch.setattr(LocalFileSystem, "describe", too_late)
+    with pytest.raises(FileChangedError):
+        await values(inline_ctx, tmp_path)
 
 
 async def test_an_append_neither_vouches_for_nor_disturbs_a_hadoop_job(inline_ctx, write, tmp_path):

@@ -66,6 +66,22 @@ async def test_writables(spark, inline_ctx, tmp_path, pair):
     assert spark.sequenceFile(str(tmp_path / "ours")).collect() == [pair]
 
 
+async def test_we_read_its_csv(spark, inline_ctx, tmp_path):
+    from pyspark.sql import SparkSession
+
+    rng = random.Random(0)
+    rows = [
+        ["".join(rng.choices('\\\\a",\n', k=rng.randint(1, 5))).strip() or "a" for _ in "ab"]
+        for _ in range(2000)
+    ]
+    SparkSession(spark).createDataFrame(rows, "a string, b string").write.csv(
+        str(tmp_path / "out"), header=True
+    )
+    assert [
+        list(row.values()) for row in await inline_ctx.csv_file(tmp_path / "out", escape="\\").collect()
+    ] == rows
+
+
 async def test_pickle_files(spark, inline_ctx, tmp_path):
     records = [(n, {"set": {n}}) for n in range(5000)]
     spark.parallelize(records, 2).saveAsPickleFile(str(tmp_path / "theirs"))

@@ -103,9 +103,10 @@ async def test_a_failed_s3_upload_is_aborted(inline_ctx, s3):
     assert not s3.client.list_multipart_uploads(s3.bucket)
 
 
-async def test_an_outage_in_mid_commit_on_s3(inline_ctx, s3, monkeypatch):
+@pytest.mark.parametrize("then", ["recover", "append"])
+async def test_an_outage_in_mid_commit_on_s3(inline_ctx, s3, monkeypatch, then):
     out, options = f"{s3.url}/out", {"storage_options": s3.options}
-    await inline_ctx.parallelize("ab", 2).save_as_text_file(out, **options)
+    await inline_ctx.parallelize("ab", 2).save_as_json_lines(out, **options)
     copy, allowed = type(s3.client)._cp_file, iter(range(4))
 
     async def unreliable(*args, **kwargs):
@@ -113,16 +114,21 @@ async def test_an_outage_in_mid_commit_on_s3(inline_ctx, s3, monkeypatch):
             raise OSError("outage")
         await copy(*args, **kwargs)
 
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="outage"):
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(UnfinishedOutputError, match=r"outage.*recover_output"),
+    ):
         patch.setattr(type(s3.client), "_cp_file", unreliable)
-        await inline_ctx.parallelize("xyz", 3).save_as_text_file(out, overwrite=True, **options)
-    assert {b"a\n", b"b\n"} <= set(s3.client.cat(s3.client.find(s3.bucket)).values())
+        await inline_ctx.parallelize("xyz", 3).save_as_json_lines(out, overwrite=True, **options)
+    assert {b'"a"\n', b'"b"\n'} <= set(s3.client.cat(s3.client.find(s3.bucket)).values())
     with pytest.raises(UnfinishedOutputError):
         await inline_ctx.text_file(out, **options).collect()
-    with pytest.raises(UnfinishedOutputError, match="recover_output"):
-        await inline_ctx.range(1).save_as_text_file(out, overwrite=True, **options)
-    assert await inline_ctx.recover_output(out, **options)
-    assert await inline_ctx.text_file(out, **options).collect() == ["x", "y", "z"]
+    if then == "recover":
+        assert await inline_ctx.recover_output(out, **options)
+    else:
+        await inline_ctx.parallelize("c", 1).save_as_json_lines(out, append=True, **options)
+    found = await inline_ctx.json_lines(out, **options).collect()
+    assert sorted(found) == list("xyz" if then == "recover" else "abc")
     assert len(s3.client.find(s3.bucket)) == 4
 
 

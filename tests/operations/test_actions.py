@@ -148,6 +148,8 @@ async def test_take_sample(ctx):
     assert sample == await numbers.take_sample(False, 300, 1) != await numbers.take_sample(False, 300, 2)
     assert sorted(await numbers.take_sample(False, 5000)) == list(range(1000))
     assert await ctx.parallelize("a").take_sample(True, 3) == ["a"] * 3
+    with pytest.raises(aiordd.ResultTooLargeError, match="a sample of 1,000,000,000,000 records"):
+        await numbers.take_sample(True, 10**12)
 
 
 @pytest.mark.parametrize("offset", [0, 1e9])

@@ -170,6 +170,22 @@ async def test_all_nans_are_one_key(ctx, partitions):
     assert repr(await pairs.sample_by_key(False, {NAN: 1, 5.0: 0}).keys().collect()) == "[nan, nan]"
 
 
+async def test_collect_as_map_keeps_the_order_and_the_last_value_among_odd_pairs(ctx):
+    pairs = [(n % 7, n) for n in range(3000)]
+    pairs += [
+        ("a", 1),
+        (NAN, 1),
+        (0, "x"),
+        (float("nan"), 2),
+        ("b", 1),
+        (NAN, 3),
+        *pairs[1:7] * 200,
+        ["c", 1],
+    ]
+    found = await ctx.parallelize(pairs, 1).collect_as_map()
+    assert repr(found) == "{0: 'x', 1: 1, 2: 2, 3: 3, 4: 4, 5: 5, 6: 6, 'a': 1, nan: 3, 'b': 1, 'c': 1}"
+
+
 KEYED = {
     "partition_by": lambda pairs: pairs.partition_by(2).collect(),
     "reduce_by_key": lambda pairs: pairs.reduce_by_key(add).collect(),

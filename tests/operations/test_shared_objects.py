@@ -113,6 +113,31 @@ async def test_a_map_that_refills_one_object_is_refused_every_time(ctx, kind, op
             await ctx.range(count, num_slices=1).map(step, **options).collect()
 
 
+@dataclasses.dataclass
+class Refiller:
+    row: dict
+
+    @property
+    def refilled(self):
+        self.row["n"] += 1
+        return self.row
+
+
+async def test_a_property_that_refills_is_refused(ctx):
+    rows = ctx.parallelize([{"n": 0}], 1).flat_map(lambda row: [row] * 5)
+    with pytest.raises(ValueError, match="reuses one dict"):
+        await rows.map(lambda row: Refiller(row).refilled).collect()
+
+
+async def test_a_dict_that_is_refilled_with_an_array_is_refused(ctx):
+    def rows():
+        yield (row := {"n": 0})
+        row["n"] = np.zeros(3)
+
+    with pytest.raises(ValueError, match="reuses one dict"):
+        ctx.parallelize(rows())
+
+
 async def test_a_refill_is_refused_before_every_kind_of_sink(ctx):
     pairs = ctx.range(9, num_slices=1).key_by(lambda n: n % 2).map_values(filler("dict"))
     for job in (
@@ -224,6 +249,17 @@ async def test_lazy_groups_keep_their_records(ctx, group):
         numbers.glom().flat_map(group, on="threads"),
     ):
         assert await groups.map_values(lambda some: len(list(some))).values().collect() == [10] * 100
+
+
+@pytest.mark.parametrize("hold", [lambda it: {0: it}, lambda it: [it], lambda it: ({0: it},)], ids=range(3))
+async def test_a_lazy_group_may_be_inside_a_dict_or_a_list(ctx, hold):
+    def size(held):
+        return size(held[0]) if isinstance(held, dict | list | tuple) else len(list(held))
+
+    groups = ctx.range(1000, num_slices=2).map_partitions(
+        lambda records: (hold(group) for _, group in itertools.groupby(records, tens))
+    )
+    assert await groups.map(size).collect() == [10] * 100
 
 
 @pytest.fixture(scope="module")

@@ -173,7 +173,7 @@ async def test_fuse_ends_a_loop_that_grows_too_long_or_too_deep(ctx, step, longe
 async def test_cut_stages_lists_a_shared_stage_once_and_parents_first(ctx):
     placed = pairs(ctx).partition_by(3)
     cached = placed.keys().cache()
-    plan = await after(fuse, cached + placed.values())
+    plan = await after(add_writers, cached + placed.values())
     shuffle, cache, result = cut_stages(plan, "result", 0).stages
     assert (shuffle.kind, shuffle.partitions, shuffle.parents) == ("shuffle", 2, ())
     assert (cache.kind, cache.partitions, cache.parents) == ("cache", 3, (shuffle.id,))

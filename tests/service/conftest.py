@@ -16,11 +16,11 @@ def serve(tmp_path_factory):
     """Starts uvicorn as its own process, on a loopback port."""
 
     @asynccontextmanager
-    async def serve(app, *options, folder=Path(__file__).parent, **environment):
+    async def serve(app, *options, folder=Path(__file__).parent, port=0, **environment):
         home = tmp_path_factory.mktemp("service")
         scratch, log = home / "scratch", home / "log"
         scratch.mkdir()
-        with socket.create_server(("127.0.0.1", 0)) as listener, log.open("w") as output:
+        with socket.create_server(("127.0.0.1", port)) as listener, log.open("w") as output:
             port = listener.getsockname()[1]
             command = [sys.executable, "-m", "uvicorn", app, "--app-dir", folder, "--fd", listener.fileno()]
             process = subprocess.Popen(

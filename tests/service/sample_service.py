@@ -100,6 +100,15 @@ def make_app():
         rdd = request.app.state.aiordd.range(4).cache()
         kept.append(asyncio.create_task(rdd.map(spin).set_name("detached").count()))
 
+    @app.post("/own-job")
+    async def own_job(request: Request):
+        """Starts one endless job, named as the dashboard names this process."""
+        ctx = request.app.state.aiordd
+        if not kept:
+            waiting = ctx.range(1).map(lambda _: asyncio.Event().wait(), concurrency=1)
+            kept.append(asyncio.create_task(waiting.set_name(ctx._monitor.process).count()))
+        return ctx._monitor.process
+
     @app.post("/report")
     async def report(ctx: ContextDep, name: str, gate: str):
         """A cache, a shuffle with one hot key, and calls that wait until the file `gate` exists."""

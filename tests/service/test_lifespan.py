@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import inspect
 import subprocess
 import sys
 import warnings
@@ -115,3 +116,9 @@ async def test_a_response_of_ones_own_stops_its_job_without_the_garbage_collecto
         assert app.state.aiordd.jobs[-1].state == "cancelled"
     await kept.pop().aclose()
     assert not caplog.messages
+
+
+def test_the_lifespan_takes_the_contexts_options_and_no_others():
+    with pytest.raises(TypeError, match="wrkers= is not an option") as refusal:
+        lifespan(wrkers=2)
+    assert str(refusal.value).endswith(", ".join(inspect.signature(aiordd.Context).parameters))

@@ -2,6 +2,7 @@ import asyncio
 import gc
 import logging
 import os
+import re
 import time
 import weakref
 from collections import Counter
@@ -18,7 +19,8 @@ async def test_a_job_reports_its_stages_tasks_and_counts(ctx):
     with ctx.job_group("nightly"):
         await sums.collect()
     job = ctx.jobs[-1]
-    assert (job.name, job.group, job.state, job.progress) == ("sums", "nightly", "succeeded", (6, 6))
+    assert (job.name, job.group, job.state, job.progress) == ("sums", "nightly", "succeeded", 1)
+    assert (job.finished, job.partitions) == (6, 6)
     assert (job.origin.name, job.origin.file) == ("collect", __file__)
     writing, reading = job.stages
     assert (writing.metrics.records_read, writing.metrics.records_written) == (100, 20)
@@ -29,7 +31,7 @@ async def test_a_job_reports_its_stages_tasks_and_counts(ctx):
 
     await sums.count()
     assert [stage.state for stage in ctx.jobs[-1].stages] == ["reused", "succeeded"]
-    assert ctx.jobs[-1].progress == (2, 2)
+    assert (ctx.jobs[-1].finished, ctx.jobs[-1].partitions) == (2, 2)
 
 
 async def test_calls_in_flight_retries_and_skips_are_counted(ctx):
@@ -55,11 +57,72 @@ async def test_a_failure_is_described_without_its_message(ctx, tmp_path, caplog)
         await ctx.text_file(path).map(int).collect()
     job = ctx.jobs[-1]
     assert (job.state, job.stages[0].state, job.tasks[0].state) == ("failed",) * 3
-    assert job.failure._replace(step=None) == aiordd.Failure("ValueError", None, 0, str(path))
+    assert job.failure._replace(step=None) == aiordd.Failure(
+        "ValueError", None, 0, str(path), job.stages[0].id, "int"
+    )
     assert job.failure.step.startswith("map at test_jobs.py:")
     assert caplog.messages[0].endswith("started")
     assert "failed after" in caplog.messages[-1]
     assert "card 4111" not in caplog.text + repr(job)
+
+
+async def test_jobs_that_share_a_failed_task_both_say_where(ctx):
+    gate = asyncio.Event()
+
+    async def divide(n):
+        await gate.wait()
+        return 1 / n
+
+    shared = ctx.range(1, num_slices=1).map(divide).cache()
+    both = asyncio.gather(shared.count(), shared.map(str).count(), return_exceptions=True)
+    await until(lambda: [job.state for job in ctx.jobs[-2:] if job.stages] == ["running"] * 2)
+    gate.set()
+    await both
+    one, other = ctx.jobs[-2:]
+    assert one.failure == other.failure
+    assert (one.failure.function, one.failure.stage_id) == ("divide", one.stages[0].id)
+    assert one.stages[0].state == other.stages[0].state == "failed"
+
+
+async def test_after_a_cache_a_file_is_named_only_if_it_must_be_the_one(ctx, tmp_path):
+    for name, text in {"a": "1", "b": "bad"}.items():
+        (tmp_path / name).write_text(text)
+    cached = ctx.text_file(tmp_path).cache()
+    for rdd, named in [
+        (cached, str(tmp_path / "b")),
+        (cached.coalesce(1), None),
+        (cached.repartition(2), None),
+    ]:
+        with pytest.raises(ValueError, match="bad") as caught:
+            await rdd.map(int).count()
+        assert ctx.jobs[-1].failure.input_file == named
+        assert re.findall("input file (.*)", caught.value.__notes__[-1]) == ([named] if named else [])
+
+
+async def test_a_task_that_waits_in_its_worker_is_not_running(pctx):
+    events = pctx.events(10_000)
+    await pctx.range(500, num_slices=500).foreach(lambda n: n == 300 and time.sleep(1))
+    events.close()
+    job = pctx.jobs[-1]
+    assert [task.partition for task in job.tasks if task.seconds >= 1 and task.partition >= 300] == [300]
+    kinds = Counter([event.kind async for event in events])
+    assert kinds["task_started"] == kinds["task_ended"] == len(job.tasks)
+
+
+async def test_only_the_task_that_holds_its_worker_shows_as_running(pctx, tmp_path):
+    def work(n):
+        while n % 100 == 99 and not (tmp_path / f"{n} may end").exists():
+            (tmp_path / f"{n} began").touch()
+            time.sleep(0.005)
+
+    for slow in (99, 199, 299, 399):
+        counting = asyncio.create_task(pctx.range(slow - 90, slow + 90, num_slices=180).foreach(work))
+        try:
+            await until((tmp_path / f"{slow} began").exists)
+            await until(lambda: [t.partition for t in pctx.jobs[-1].tasks if t.state == "running"] == [90])
+        finally:
+            (tmp_path / f"{slow} may end").touch()
+            await counting
 
 
 async def test_a_cancelled_job_is_not_a_failure(ctx):
@@ -113,7 +176,9 @@ async def test_history_is_bounded_and_keeps_failures_and_the_slowest_task():
 
         await ctx.range(1100, num_slices=1100).foreach(lambda n: n or time.sleep(0.4))
         job = ctx.jobs[-1]
-        assert (len(job.tasks), job.tasks[0].partition, job.metrics.records_read) == (1001, 0, 1100)
+        assert job.metrics.records_read == 1100
+        assert len(job.tasks) <= 1001
+        assert max(task.seconds for task in job.tasks) >= 0.4
 
 
 async def test_watching_keeps_no_node_or_exception_alive(ctx):
@@ -161,3 +226,80 @@ async def test_a_listener_that_falls_behind_is_told_what_it_missed(ctx):
     assert (notice.kind, notice.dropped, rest) == ("events_dropped", len(everything) - 3, everything[-3:])
     with pytest.raises(ValueError, match="buffer"):
         ctx.events(0)
+
+
+async def test_a_crash_that_cannot_be_retried_keeps_its_place():
+    async def once():
+        yield 1
+
+    async with aiordd.Context(workers=1) as ctx:
+        with pytest.raises(aiordd.DataLostError):
+            await ctx.from_generators([once]).map(os._exit).count()
+    failure = ctx.jobs[-1].failure
+    assert (failure.type, failure.function, failure.partition) == ("DataLostError", "_exit", 0)
+
+
+async def test_a_sort_counts_records_and_not_their_frames(ctx):
+    await ctx.range(1000).sort_by(lambda n: -n, num_partitions=2).count()
+    packing, _, writing, _ = (stage.metrics for stage in ctx.jobs[-1].stages)
+    assert packing.records_written == writing.records_read == writing.records_written == 1000
+
+
+async def test_records_from_generators_count_as_read(ctx):
+    async def rows():
+        for n in range(5):
+            yield n
+
+    await ctx.from_generators([rows, rows]).count()
+    assert ctx.jobs[-1].metrics.records_read == 10
+
+
+async def test_a_crash_is_not_blamed_on_the_tasks_queued_behind_it():
+    async with aiordd.Context(workers=1) as ctx:
+        with pytest.raises(aiordd.WorkerLostError):
+            await ctx.range(200, num_slices=200).foreach(lambda n: n == 150 and os._exit(1))
+    blamed = [task.partition for task in ctx.jobs[-1].tasks if task.failure and task.failure.step]
+    assert blamed == [150] * 4
+
+
+async def test_a_stage_ends_when_another_job_has_run_its_last_task(ctx):
+    gate = asyncio.Event()
+
+    async def work(n):
+        return n or await gate.wait()
+
+    shared = ctx.range(2, num_slices=2).map(work).cache()
+    taking = asyncio.create_task(ctx.run_job(shared, list, [0]))
+    await until(lambda: ctx.jobs and ctx.jobs[-1].metrics.calls_in_flight)
+    failing = asyncio.create_task(shared.coalesce(1).map(lambda n: n / 0).count())
+    await until(lambda: ctx.jobs[-1].finished == 1)
+    gate.set()
+    await asyncio.gather(taking, failing, return_exceptions=True)
+    assert [stage.state for stage in ctx.jobs[-1].stages] == ["succeeded", "failed"]
+
+
+async def test_a_partly_filled_cache_that_a_failed_job_never_reached_is_not_reused(ctx):
+    gate = asyncio.Event()
+
+    async def work(n):
+        return n and await gate.wait()
+
+    shared = ctx.range(2, num_slices=2).map(work).cache()
+    filling = asyncio.create_task(shared.count())
+    await until(lambda: ctx.jobs and ctx.jobs[-1].state == "running" and ctx.jobs[-1].finished == 2)
+    with pytest.raises(ZeroDivisionError):
+        await shared.map(lambda n: 1 / n).count()
+    gate.set()
+    await filling
+    assert [(stage.state, stage.progress) for stage in ctx.jobs[-1].stages] == [
+        ("cancelled", 0.5),
+        ("failed", 0),
+    ]
+
+
+@pytest.mark.parametrize("on", ["workers", "loop", "threads"])
+async def test_too_many_errors_name_their_step(ctx, on):
+    with pytest.raises(aiordd.TooManyErrorsError) as caught:
+        await ctx.parallelize("ab").map(int, on=on, on_error="skip", max_errors=1).count()
+    assert ctx.jobs[-1].failure.function == "int"
+    assert caught.value.__notes__[-1].startswith("aiordd: in map at ")

@@ -34,7 +34,7 @@ async def test_bars_appear_only_for_long_jobs_in_a_terminal_and_not_in_a_service
         jobs = [asyncio.create_task(long_partition(ctx, name)) for name, ctx in contexts.items()]
         async with asyncio.timeout(20):
             while (
-                len(set(re.findall(r"lengthy.*?0/1 partitions.*?([\d,]+) processed", screen.getvalue()))) < 2
+                len(set(re.findall(r"lengthy +(\d+)%.*?0/1 partitions.*? processed", screen.getvalue()))) < 2
             ):
                 assert not screen.getvalue() or time.monotonic() - started >= 1
                 await asyncio.sleep(0.05)

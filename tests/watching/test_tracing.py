@@ -38,6 +38,8 @@ asyncio.run(main())
 spans = [json.loads(span.to_json()) for span in exporter.get_finished_spans()]
 (scope,) = reader.get_metrics_data().resource_metrics[0].scope_metrics
 counters = {m.name: sum(getattr(p, "value", 0) for p in m.data.data_points) for m in scope.metrics}
+(duration,) = (m for m in scope.metrics if m.name == "aiordd.job.duration")
+counters["buckets"] = duration.data.data_points[0].explicit_bounds
 print(json.dumps([spans, counters]))
 """
 
@@ -68,6 +70,7 @@ def test_spans_nest_under_the_request_and_counters_add_up():
     )
     assert "card 4111" not in output
     assert (counters["aiordd.jobs"], counters["aiordd.records_written"]) == (3, 1)
+    assert {0.01, 0.1, 1, 60, 3600} <= set(counters["buckets"])
 
 
 def test_a_job_imports_no_extra_by_itself():

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from aiordd.core.batches.batch import Batch
+from aiordd.core.batches.conversion import to_python
+from aiordd.core.batches.vector import Vector
 
 # These unpack into two things too, but never into a key and its value.
 _NEVER_PAIRS = (str, bytes, bytearray, Mapping, Set)
@@ -26,9 +28,9 @@ class Pairs(Batch[tuple[Any, Any]]):
     order: Sequence[int] = ()
 
     @classmethod
-    def of_flat(cls, items: list[Any], frame_size: int = 0, side: int = 0) -> "Pairs":
+    def of_flat(cls, items: list[Any], frame_size: int = 0) -> "Pairs":
         """From keys and values in turn, as frames and a fused loop's buffers hold them."""
-        return cls(items[::2], items[1::2], frame_size + len(items) // 2 * RECORD_OVERHEAD, side)
+        return cls(items[::2], items[1::2], frame_size + len(items) // 2 * RECORD_OVERHEAD)
 
     def flat(self) -> list[Any]:
         items = [None] * (2 * len(self.keys))
@@ -60,3 +62,13 @@ def as_pair(record: Any) -> tuple[Any, Any]:
         f"this step needs (key, value) pairs, but a record is a {kind.__name__}{length}. "
         "Make pairs first, with map or key_by."
     ) from None
+
+
+def as_pairs(batch: Pairs | Vector) -> Iterator[Pairs]:
+    """A vector holds tuples of two."""
+    if isinstance(batch, Pairs):
+        yield batch
+        return
+    for some in (piece.array for piece in batch.in_pieces()):
+        keys, values = map(to_python, some.flatten())
+        yield Pairs(keys, values, some.nbytes + len(some) * RECORD_OVERHEAD)

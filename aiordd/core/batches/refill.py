@@ -28,6 +28,7 @@ Camera = Callable[[Any], Any]
 _DEEPEST = 6
 # A larger part is pictured once for a batch, and once for all if it turns out to be a shared table.
 _SMALL = 128
+_all_scalars = SCALARS.issuperset
 
 
 def _of_buffer(value: Any) -> list[Any]:
@@ -64,6 +65,11 @@ def _camera(kind: type) -> Camera | None:
     return None
 
 
+def can_be_edited(kind: type) -> bool:
+    """Whether it, or a member of it, is data that a function could change."""
+    return _camera(kind) is not None
+
+
 def _members(picture: Any) -> Any:
     return picture.values() if type(picture) is dict else picture
 
@@ -84,8 +90,19 @@ def _refuse_changes(album: list[Any]) -> None:
             return
     for start in range(0, len(album) - 3, 3):
         _refuse_changes(album[start : start + 3])
-    raise ValueError(
-        f"a function reuses one {type(album[-2]).__name__}: it changed a record that it had already given. "
+    raise _reused(album[-2])
+
+
+def _are_equal(parts: list[Any], pictures: list[Any]) -> bool:
+    try:
+        return parts == pictures
+    except Exception:  # A member is now one that does not compare, such as an array.
+        return False
+
+
+def _reused(part: object) -> ValueError:
+    return ValueError(
+        f"a function reuses one {type(part).__name__}: it changed a record that it had already given. "
         "Give a new object, or a copy, each time."
     )
 
@@ -97,19 +114,36 @@ class RefillGuard:
         # The iterator that the function reads, if it has one.
         self.source: object = None
         self._album: list[Any] = []
+        # The usual records, small dicts, which compare with their pictures as they are.
+        self._dicts: list[dict[Any, Any]] = []
+        self._copies: list[dict[Any, Any]] = []
         # By id, the parts that `_picture` must think twice about: large ones in this batch (None), shared
         # tables (their albums), and those of the last batch's last record (as tuples).
         self._known: dict[int, list[Any] | tuple[Any, ...] | None] = {}
         self._last: object = None
         self._saw_iterator = False
 
-    def note(self, record: T) -> T:
-        if type(record) not in SCALARS:
+    def note(self, record: Any) -> Any:
+        if (kind := type(record)) in SCALARS:
+            return record
+        start = len(self._album)
+        if kind is dict and len(record) <= _SMALL and id(record) not in self._known:
+            self._dicts.append(record)
+            self._copies.append(record.copy())
+            for member in record.values():
+                if type(member) not in SCALARS:
+                    self._picture(member, _DEEPEST - 1)
+        else:
             self._picture(record, _DEEPEST)
-            if self._saw_iterator:
-                self._saw_iterator = False
-                record = read_now(record, self.source)
-            self._last = record
+        if self._saw_iterator:
+            self._saw_iterator = False
+            record = read_now(record, self.source)
+            # That may have put a new iterator in a part, which is no refill.
+            album = self._album
+            album[start + 2 :: 3] = map(call, album[start::3], album[start + 1 :: 3])
+            if self._dicts and self._dicts[-1] is record:
+                self._copies[-1] = record.copy()
+        self._last = record
         return record
 
     def _picture(self, value: Any, depth: int) -> None:
@@ -126,7 +160,7 @@ class RefillGuard:
                 self._known[id(value)] = None
             if type(members) is dict:
                 members = members.values()
-        if not SCALARS.issuperset(map(type, members)) and depth:
+        if not _all_scalars(map(type, members)) and depth:
             for member in members:
                 if type(member) not in SCALARS:
                     self._picture(member, depth - 1)
@@ -142,12 +176,14 @@ class RefillGuard:
         return is_table
 
     def verify(self) -> None:
-        if self._album:
+        if self._album or self._dicts:
+            if not _are_equal(self._dicts, self._copies):
+                raise _reused(self._dicts[0])
             _refuse_changes(self._album)
             self.forget()
 
     def forget(self) -> None:
-        self._album = []
+        self._album, self._dicts, self._copies = [], [], []
         if self._known:
             self._known = {key: it for key, it in self._known.items() if type(it) is list}
 

@@ -1,261 +1,223 @@
-"""The driver's picture of the cluster: its nodes and their workers, as the gateway reports them."""
+"""Asks Ray for workers, and gives them back.
+
+Policy:
+- A worker is asked for with each task that could run, up to `workers`. With no such limit, up to twice as
+  many as have joined, so that a large job does not flood Ray with requests.
+- A worker goes when it has been idle for `idle_timeout`, and a request soon after its task has.
+- If other contexts hold every CPU, one worker shares a CPU of theirs until Ray has placed one of ours.
+"""
 
 import asyncio
+import contextlib
 import contextvars
-import pickle
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+import random
+from time import monotonic
+from typing import NamedTuple
 
 from aiordd.core.errors import WorkerLostError, log
 from aiordd.core.lifetimes import TaskOwner
-from aiordd.core.node_state import new_id
-from aiordd.executors import wire
-from aiordd.executors.base import Link, Listener, Message
-from aiordd.executors.processes import ChildProcess
-from aiordd.executors.ray import messages
-from aiordd.shipping.exceptions import pack_error, unpack_error
+from aiordd.executors.base import ElasticListener
+from aiordd.executors.ray import mail
+from aiordd.executors.ray.gateway import CallFailed, Gateway, Request
+from aiordd.executors.ray.remote_stores import RemoteStores, Store, name_prefix
+from aiordd.executors.ray.remote_worker import LOST, RemoteWorker
 
-_BOOT = "from aiordd.executors.ray.gateway_main import main; main()"
-_CLOSE_SECONDS = 20.0
-_RECONNECT_SECONDS = 5.0
-
-
-class NodeLost(Exception):
-    """A node went before it answered."""
-
-
-@dataclass(eq=False)
-class Member:
-    """One node."""
-
-    store: str
-    hosts: list[str]
-    cores: int
-    workers: int = 0
-    # Each gets a result and a packed error, or None if the node is lost.
-    calls: dict[int, asyncio.Future[Any]] = field(default_factory=dict)
+_TICK_SECONDS = 0.25
+_WITHDRAW_AFTER = 5.0
+_SHARE_AFTER = 2.0
+_WARN_AFTER = 15.0
+_TOGETHER_SECONDS = 0.5
+_CLOSE_SECONDS = 10.0
+# A request that fails to start so many times rests, if other workers can do its tasks.
+_STARTS, _REST_SECONDS = 3, 30.0
 
 
-class _RemoteWorker(Link):
-    receive: Callable[[Message], None]
-
-    def __init__(self, gateway: ChildProcess, member: Member, worker_id: str, pid: int) -> None:
-        self.id, self.pid, self.store, self.hosts = worker_id, pid, member.store, member.hosts
-        self._gateway = gateway
-
-    def send(self, message: Message) -> None:
-        self._gateway.write([messages.SEND, self.store, self.id, wire.tagged(message)])
-
-
-class _Refusal(Link):
-    """Takes the workers' place while there are none, so that jobs fail rather than wait for ever."""
-
-    id = "no-worker"
-
-    def __init__(self, reason: str, listener: Listener) -> None:
-        self.reason = reason
-        self._receive = listener.joined(self)
-
-    def send(self, message: Message) -> None:
-        if isinstance(message, wire.Open):
-            end = wire.End(message.stream, None, pack_error(WorkerLostError(self.reason)))
-            asyncio.get_running_loop().call_soon(self._receive, end)
-
-
-def _with_advice(packed: list[Any]) -> list[Any]:
-    """A record's class, or an import inside a function, can also find a module missing."""
-    error = unpack_error(packed)
-    if not isinstance(error, ModuleNotFoundError):
-        return packed
-    error.add_note("aiordd: install the module on every node, or send it with RayExecutor(runtime_env=...)")
-    return pack_error(error)
+class Policy(NamedTuple):
+    resources: dict[str, float]
+    timeout: float
+    idle_timeout: float
 
 
 class RayCluster:
-    """Owns the task that keeps the gateway alive, and tells the listener of workers. It never calls Ray."""
+    """Owns a task for the gateway, and one for each worker and store."""
 
-    def __init__(self, request: messages.Request, timeout: float, listener: Listener) -> None:
-        self.members: dict[str, Member] = {}
-        self._request = request
-        self._greeting = [pickle.dumps(request)]
-        self._timeout = timeout
-        self._listener = listener
-        self._loop = asyncio.get_running_loop()
-        self._workers: dict[str, _RemoteWorker] = {}
-        self._ready = asyncio.Event()
-        self._changed = asyncio.Event()
-        self._started = self._closing = False
-        self._failure: str | None = None
-        self._unusable: str | None = None
-        self._refusal: _Refusal | None = None
-        self._patience: asyncio.TimerHandle | None = None
+    def __init__(self, request: Request, policy: Policy, listener: ElasticListener) -> None:
+        self._request, self._policy, self._listener = request, policy, listener
         self._tasks = TaskOwner()
+        self.stores = RemoteStores(self._tasks, self._gateway, self._store_gone)
+        self._connection: Gateway | None = None
+        # Each with the task that keeps it; and those of them that reserve resources and are to stay.
+        self._workers: dict[RemoteWorker, asyncio.Future[None]] = {}
+        self._asked: set[RemoteWorker] = set()
+        self._most = self._demand = 0
+        self._all_needed_at = 0.0
+        self._together = asyncio.Event()
 
-    # Lifetime.
-
-    async def start(self) -> None:
+    async def start(self) -> int:
+        """Returns `workers`, or else how many the cluster's nodes have room for, or 2 if none."""
         await self._tasks.open()
-        contextvars.Context().run(self._tasks.start, self._keep_gateway)
         try:
-            async with asyncio.timeout(self._timeout):
-                await self._ready.wait()
-        except TimeoutError:
-            if not self.members:
-                self._failure = f"no node was ready within timeout={self._timeout:g} seconds"
-        self._started = True
-        growing = [self.call(member, "grow") for member in self._vacancies()]
-        outcomes = await asyncio.gather(*growing, return_exceptions=True)
-        if not self._workers:
-            raise self._why_no_workers(outcomes)
+            async with asyncio.timeout(self._policy.timeout):
+                totals = await self._resources()
+        except (CallFailed, TimeoutError) as error:
+            reason = str(error) or f"no answer within timeout={self._policy.timeout:g} seconds"
+            raise ConnectionError(
+                f"cannot join the Ray cluster at {self._request.address!r}: {reason}. Start one with "
+                "`ray start --head`. From a machine that is not one of its nodes, use ray://HOST:10001."
+            ) from None
+        wanted = self._policy.resources.items()
+        room = int(min(totals.get(name, 0) / amount for name, amount in wanted)) or 2
+        self._most = self._request.settings.workers or room
+        contextvars.Context().run(self._tasks.start, self._watch)
+        return self._most
 
-    def _why_no_workers(self, outcomes: list[Any]) -> ConnectionError:
-        cluster = f"the Ray cluster at {self._request.address!r}"
-        if self._failure is not None:
-            return ConnectionError(
-                f"cannot join {cluster}: {self._failure}. Start one with `ray start --head`, and run "
-                "`ray start --address=HOST:PORT` on each other machine, this one included."
-            )
-        if reason := self._unusable or next(filter(None, outcomes), None):
-            return ConnectionError(
-                f"in {cluster}, {reason}. Every node needs a writable scratch_dir, and aiordd: "
-                "install it there, or send it with RayExecutor(runtime_env=...)."
-            )
-        return ConnectionError(f"no node of {cluster} has a CPU; add one with `ray start --num-cpus=N`")
-
-    async def _keep_gateway(self) -> None:
-        while True:
-            self._failure = None
+    async def _resources(self) -> dict[str, float]:
+        """Ray starts a server for each ray:// client. Now and then that fails, and the next one works."""
+        for _ in range(_STARTS - 1):
             try:
-                await self._run_gateway()
-            except OSError as error:
-                self._failure = str(error)
-            for store in list(self.members):
-                self._node_down(store)
-            self._ready.set()
-            if self._started and self._refusal is None:
-                self._refuse(f"the connection to the Ray cluster is lost ({self._failure})")
-            await asyncio.sleep(_RECONNECT_SECONDS)
-
-    async def _run_gateway(self) -> None:
-        gateway = self._gateway = ChildProcess("", self._request.settings, _BOOT)
-        try:
-            await gateway.connect(self._receive)
-            gateway.write(self._greeting)
-            reason = await gateway.departure()
-            self._failure = self._failure or f"Ray's driver {reason}"
-        finally:
-            await gateway.close(_CLOSE_SECONDS if self.members else 0)
+                return dict(await self._gateway().call("resources"))
+            except CallFailed as error:
+                if "Starting Ray client server failed" not in str(error):
+                    raise
+                log.info("Ray could not start a server for this client, and is asked again")
+        return dict(await self._gateway().call("resources"))
 
     async def close(self) -> None:
-        self._closing = True
-        if self._patience is not None:
-            self._patience.cancel()
+        self._most = self._demand = 0
+        for worker in self._workers:
+            self._dismiss(worker, "was closed")
+        if self._workers:
+            await asyncio.wait(self._workers.values(), timeout=_CLOSE_SECONDS)
         await self._tasks.close()
 
-    # Calls to nodes.
+    def _gateway(self) -> Gateway:
+        if self._connection is None or self._connection.failure is not None:
+            self._connection = Gateway(self._request)
+            contextvars.Context().run(self._tasks.start, self._connection.run)
+        return self._connection
 
-    def tell(self, member: Member, method: str, *arguments: Any) -> None:
-        self._gateway.write([messages.CALL, member.store, None, method, arguments])
+    def _joined(self) -> list[RemoteWorker]:
+        return [worker for worker in self._workers if worker.link is not None]
 
-    async def call(self, member: Member, method: str, *arguments: Any) -> Any:
-        outcome = None
-        if member.store in self.members:
-            call_id = new_id()
-            answer = member.calls[call_id] = self._loop.create_future()
-            self._gateway.write([messages.CALL, member.store, call_id, method, arguments])
-            outcome = await answer
-        if outcome is None:
-            raise NodeLost(f"node {member.hosts[0]} was lost")
-        result, error = outcome
-        if error is not None:
-            raise unpack_error(error)
-        return result
+    # Growing.
 
-    async def any_member(self) -> Member:
-        """Each in turn."""
-        while not self.members:
-            if self._refusal is not None:
-                raise WorkerLostError(self._refusal.reason)
-            self._changed.clear()
-            await self._changed.wait()
-        store = next(iter(self.members))
-        self.members[store] = self.members.pop(store)
-        return self.members[store]
+    def demand(self, tasks: int) -> None:
+        before, self._demand = self._demand, tasks
+        if tasks > before:
+            self._grow()
+        if tasks >= len(self._asked):
+            self._all_needed_at = monotonic()
 
-    # What the gateway says.
+    def _grow(self) -> None:
+        while len(self._asked) < min(self._demand, self._most):
+            self._asked.add(self._ask(None))
 
-    def _receive(self, array: list[Any]) -> None:
-        match array:
-            case [messages.SAID, worker_id, said]:
-                if isinstance(message := wire.named(said), wire.End) and message.error:
-                    message = message._replace(error=_with_advice(message.error))
-                self._workers[worker_id].receive(message)
-            case [messages.ANSWER, store, call_id, result, error]:
-                if not (answer := self.members[store].calls.pop(call_id)).cancelled():
-                    answer.set_result((result, error))
-            case _ if self._closing:
-                pass
-            case [messages.JOINED, store, worker_id, pid]:
-                self._joined(_RemoteWorker(self._gateway, self.members[store], worker_id, pid))
-            case [messages.LEFT, worker_id, reason, culprit]:
-                self._left(worker_id, reason, culprit)
-            case [messages.NODE_UP, store, hosts, cores]:
-                self.members[store] = Member(store, hosts, cores)
-                self._changed.set()
-                self._fill()
-            case [messages.NODE_DOWN, store]:
-                self._node_down(store)
-                self._fill()
-            case [messages.UNUSABLE, reason]:
-                log.warning("%s", reason)
-                self._unusable = reason
-            case [messages.FAILED, reason]:
-                self._failure = reason
-            case [messages.READY]:
-                self._ready.set()
+    def _ask(self, shared_node: str | None) -> RemoteWorker:
+        def forget(_: object) -> None:
+            del self._workers[worker]
+            if worker in self._asked and self._tasks.is_open:
+                self._asked.remove(worker)
+                self._grow()
 
-    def _vacancies(self) -> list[Member]:
-        """A node for each worker that is to be added: spread evenly, and one to a core."""
-        members = self.members.values()
-        seats = [(seat, member) for member in members for seat in range(member.workers, member.cores)]
-        seats.sort(key=lambda pair: pair[0])
-        if (wanted := self._request.settings.workers) is not None:
-            del seats[wanted - sum(member.workers for member in members) :]
-        for _, member in seats:
-            member.workers += 1
-        return [member for _, member in seats]
+        worker = RemoteWorker(self._listener, shared_node)
+        self._workers[worker] = contextvars.Context().run(self._tasks.start, self._keep, worker)
+        self._workers[worker].add_done_callback(forget)
+        return worker
 
-    def _fill(self) -> None:
-        for member in self._vacancies() if self._started else ():
-            self.tell(member, "grow")
+    async def _keep(self, worker: RemoteWorker) -> None:
+        for pause in range(_STARTS):
+            await asyncio.sleep(pause)
+            try:
+                await worker.start(gateway := self._gateway(), self._policy.resources, self.stores)
+            except CallFailed as error:
+                reason = f"a Ray worker cannot start: {error}. Every node needs aiordd, installed or sent "
+                reason += "with RayExecutor(runtime_env=...), and a writable scratch_dir"
+                if gateway.failure is not None:
+                    reason = f"the connection to the Ray cluster is lost ({error})"
+            else:
+                return await worker.serve(self._join_together)
+        log.warning("%s", reason)
+        if self._joined():
+            await asyncio.sleep(_REST_SECONDS)
+        elif worker.shared_node is None:
+            self._listener.no_workers(WorkerLostError(reason))
 
-    def _joined(self, worker: _RemoteWorker) -> None:
-        if self._patience is not None:
-            self._patience.cancel()
-        if (refusal := self._refusal) is not None:
-            self._refusal = None
-            self._listener.left(refusal, "gave way to a worker", 0)
-        self._workers[worker.id] = worker
-        worker.receive = self._listener.joined(worker)
+    async def _join_together(self) -> None:
+        """Tasks with async steps need no free worker, so the first to join alone would get them all."""
+        if self._joined():
+            return
+        if all(worker.has_process for worker in self._asked):
+            self._release_joiners()
+        else:
+            asyncio.get_running_loop().call_later(_TOGETHER_SECONDS, self._release_joiners)
+            await self._together.wait()
 
-    def _left(self, worker_id: str, reason: str, culprit: int | None) -> None:
-        self._listener.left(self._workers.pop(worker_id), reason, culprit)
-        if not self._workers:
-            reason = f"the Ray cluster has had no worker for {self._timeout:g} seconds"
-            self._patience = self._loop.call_later(self._timeout, self._refuse, reason)
+    def _release_joiners(self) -> None:
+        self._together.set()
+        self._together.clear()
 
-    def _node_down(self, store: str) -> None:
-        member = self.members.pop(store)
-        log.warning("node %s is lost; its tasks and blocks will be made again", member.hosts[0])
-        for worker in [worker for worker in self._workers.values() if worker.store == store]:
-            self._left(worker.id, "was lost with its node", None)
-        self._listener.store_lost(store)
-        for answer in member.calls.values():
-            if not answer.cancelled():
-                answer.set_result(None)
+    async def _share(self) -> None:
+        with contextlib.suppress(CallFailed):
+            free, nodes, names = await self._gateway().call("contention")
+            others = set(names) - self.stores.by_id.keys()
+            theirs = [node for node in nodes if any(name.startswith(name_prefix(node)) for name in others)]
+            starting = any(worker.store or worker.shared_node for worker in self._workers)
+            if theirs and free < self._policy.resources["CPU"] and self._demand and not starting:
+                self._ask(random.Random().choice(theirs))
+        await asyncio.sleep(_SHARE_AFTER)
 
-    def _refuse(self, reason: str) -> None:
-        if self._refusal is None:
-            self._refusal = _Refusal(f"{reason}; jobs can run again once a node is back", self._listener)
-            self._changed.set()
+    async def _watch(self) -> None:
+        waiting_since, warned, sharing, most = monotonic(), False, None, self._most
+        wanted, timeout = self._policy.resources, self._policy.timeout
+        while self._most:
+            self._shrink(now := monotonic())
+            joined = self._joined()
+            before, self._most = self._most, self._request.settings.workers or max(most, 2 * len(joined))
+            if self._most > before or not joined:
+                self._grow()
+            if joined or not self._demand:
+                waiting_since, warned = now, False
+            elif (waited := now - waiting_since) > timeout:
+                waiting_since = now
+                reason = f"Ray has placed no worker with {wanted} within timeout={timeout:g} seconds"
+                self._listener.no_workers(WorkerLostError(f"{reason}; add a node that has room for one"))
+            elif waited > _WARN_AFTER and not warned:
+                warned = True
+                log.warning("jobs are waiting for Ray to place a worker with %s", wanted)
+            elif waited > _SHARE_AFTER and wanted.keys() == {"CPU"} and (sharing is None or sharing.done()):
+                sharing = self._tasks.start(self._share)
+            await asyncio.sleep(_TICK_SECONDS)
+
+    # Shrinking.
+
+    def _shrink(self, now: float) -> None:
+        if (surplus := len(self._asked) - self._demand) <= 0:
+            self._all_needed_at = now
+        elif now - self._all_needed_at > min(_WITHDRAW_AFTER, self._policy.idle_timeout):
+            for worker in [worker for worker in self._asked if worker.store is None][:surplus]:
+                self._dismiss(worker, "was not needed")
+        has_its_own = any(worker.link is not None for worker in self._asked)
+        for worker in self._joined():
+            assert worker.link is not None
+            if replaced := has_its_own and worker.shared_node is not None:
+                self._listener.drain(worker.link)
+            if not self._listener.was_idle(worker.link):
+                worker.used_at = now
+            elif replaced or now - worker.used_at >= self._policy.idle_timeout:
+                self._dismiss(worker, "was idle, and given back to Ray")
+        in_use = {worker.store for worker in self._workers}
+        self.stores.drop_unused(in_use, self._listener.has_blocks, busy=self._demand > 0)
+
+    def _dismiss(self, worker: RemoteWorker, reason: str) -> None:
+        self._asked.discard(worker)
+        worker.leave(reason)
+        if not worker.has_process:
+            self._workers[worker].cancel()
+
+    def _store_gone(self, store: Store) -> None:
+        for worker in self._workers:
+            if worker.store is store and worker.has_process:
+                worker.leave(LOST, None)
+            elif worker.has_process:
+                worker.outbox.send(mail.STORE_LOST, store.actor.name)
+        self._listener.store_lost(store.actor.name)

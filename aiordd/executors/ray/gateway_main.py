@@ -11,9 +11,10 @@ from collections.abc import AsyncIterator
 from typing import Any
 from urllib.parse import urlsplit
 
+from aiordd.core.errors import redact
 from aiordd.core.lifetimes import TaskOwner
 from aiordd.executors import wire
-from aiordd.executors.ray import messages
+from aiordd.executors.ray.gateway import Request
 
 _KNOCK_SECONDS = 5.0
 
@@ -27,11 +28,13 @@ async def _messages(reader: asyncio.StreamReader) -> AsyncIterator[list[Any]]:
                 yield message
 
 
-def _knock(address: str) -> None:
-    """Ray would try a closed port for many minutes."""
-    if address != "auto":
-        parts = urlsplit(f"//{address}")
+def _connect(request: Request) -> Any:
+    if request.address != "auto":  # Ray would try a closed port for many minutes.
+        parts = urlsplit("//" + request.address.removeprefix("ray://"))
         socket.create_connection((parts.hostname, parts.port or 0), _KNOCK_SECONDS).close()
+    from aiordd.executors.ray.driver import RayDriver
+
+    return RayDriver(request)
 
 
 async def _orphaned() -> None:
@@ -43,34 +46,32 @@ async def _orphaned() -> None:
 
 async def _serve(connection: socket.socket) -> None:
     reader, writer = await asyncio.open_unix_connection(sock=connection, limit=1 << 20)
-    incoming = _messages(reader)
-    request: messages.Request = pickle.loads(*await anext(incoming))
-    driver = None
+    incoming, tasks, broken = _messages(reader), TaskOwner(), asyncio.Event()
+    await tasks.open()
+    connecting = asyncio.ensure_future(asyncio.to_thread(_connect, pickle.loads(*await anext(incoming))))
 
-    async def drive() -> None:
-        nonlocal driver
+    async def answer(call_id: int | None, method: str, arguments: list[Any]) -> None:
+        result = failure = driver = None
         try:
-            await asyncio.to_thread(_knock, request.address)
-            from aiordd.executors.ray.driver import RayDriver
-
-            connecting = RayDriver(request, writer)
-            await connecting.connect()
-            driver = connecting
-            await driver.watch()
+            driver = await asyncio.shield(connecting)
+            result = await getattr(driver, method)(*arguments)
         except Exception as error:
-            writer.write(wire.pack([messages.FAILED, messages.last_line(error)]))
+            # Ray's errors hold whole tracebacks, which end with the cause.
+            failure = redact(str(error).strip().rpartition("\n")[2]).rstrip(".") or type(error).__name__
+            if driver is None or not isinstance(error, driver.actor_errors):
+                writer.write(wire.pack([None, None, failure]))
+                broken.set()
+        if call_id is not None and not writer.is_closing():
+            writer.write(wire.pack([call_id, result, failure]))
 
     async def listen() -> None:
-        async for message in incoming:
-            if driver is not None:
-                driver.forward(*message)
+        async for call in incoming:
+            tasks.start(answer, *call)
 
-    tasks = TaskOwner()
-    await tasks.open()
-    await asyncio.wait(map(tasks.start, (drive, listen, _orphaned)), return_when=asyncio.FIRST_COMPLETED)
+    await asyncio.wait(map(tasks.start, (listen, broken.wait, _orphaned)), return_when="FIRST_COMPLETED")
     await tasks.close()
-    if driver is not None:
-        await driver.close()
+    if connecting.done() and connecting.exception() is None:
+        await connecting.result().close()
 
 
 def main() -> None:

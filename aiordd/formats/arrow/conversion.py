@@ -8,7 +8,10 @@ from itertools import chain, repeat
 from numbers import Real
 from typing import Any
 
-from aiordd.core.batches.columns import Columns, arrow, values_of
+from aiordd.core.batches.arrays import is_dict, pa, widened
+from aiordd.core.batches.columns import Columns
+from aiordd.core.batches.conversion import to_python, values_of
+from aiordd.core.batches.vector import Vector
 
 _MICROSECONDS = {"s": 1_000_000, "ms": 1000, "us": 1, "ns": 1}
 # The least number that rounds to infinity, by a float's width in bits.
@@ -19,7 +22,6 @@ _LEAST_DIGITS = 18
 
 def table_of(batch: Sequence[Any], schema: Any = None, known: Any = None) -> Any:
     """The table has exactly `schema`, if given. Otherwise a column has its type in `known`, if it fits."""
-    pa = arrow()
     if isinstance(batch, Columns):
         if schema is None:
             return batch.table
@@ -39,6 +41,38 @@ def table_of(batch: Sequence[Any], schema: Any = None, known: Any = None) -> Any
     if unknown := [name for name in names if name not in schema.names]:
         raise ValueError(f"a record has the field {unknown[0]!r}, which schema= lacks")
     return pa.table([_as_field(batch, field) for field in schema], schema=schema)
+
+
+def as_table_rows(batch: Sequence[Any], known: Any) -> Sequence[Any]:
+    """Dicts that kernels have made, as `Columns` of the types that `table_of` would give those dicts."""
+    if type(batch) is not Vector or not is_dict(kind := batch.array.type) or batch.array.null_count:
+        return batch
+    types = {field.name: field.type for field in known}
+    try:
+        columns = [
+            _retyped(name, column, types.get(name))
+            for name, column in zip(kind.names, batch.array.flatten(), strict=True)
+        ]
+    except (TypeError, ValueError):  # A schema= may yet say what they are.
+        return batch
+    return Columns(pa.Table.from_arrays(columns, kind.names)) if columns else batch
+
+
+def _retyped(name: str, column: Any, known: Any) -> Any:
+    if column.type == known:
+        return column
+    if known is None and column.null_count == len(column):
+        return pa.nulls(len(column))
+    wide = widened(column)
+    with suppress(pa.ArrowException):
+        if pa.types.is_timestamp(wide.type) and known is None and wide.type.tz in (None, "UTC"):
+            return wide.cast(pa.timestamp("us", wide.type.tz))
+        if wide.type in (pa.int64(), pa.float64(), pa.string(), pa.bool_(), pa.date32(), pa.binary()):
+            if known is None:
+                return wide
+            if widened(narrow := wide.cast(known)).equals(wide):
+                return narrow
+    return _inferred(name, to_python(column, name), known)
 
 
 def _values(batch: Sequence[Any], name: str) -> list[Any]:
@@ -71,13 +105,12 @@ def _inferred(name: str, values: list[Any], known: Any) -> Any:
         return _array(name, values, None)
     column = _array(name, [Decimal(value) if type(value) is int else value for value in values], None)
     if column.type.precision < _LEAST_DIGITS:
-        column = column.cast(arrow().decimal128(_LEAST_DIGITS, column.type.scale))
+        column = column.cast(pa.decimal128(_LEAST_DIGITS, column.type.scale))
     return column
 
 
 def _array(name: str, values: list[Any], kind: Any, exact: bool = False) -> Any:
     """With `exact`, not even a float may be rounded to fit."""
-    pa = arrow()
     try:
         column = pa.array(values, kind)
         if getattr(column.type, "unit", None) and (finer := _with_nanoseconds(values, column, kind is None)):
@@ -98,7 +131,6 @@ def _nanoseconds(value: Any) -> int:
 
 def _with_nanoseconds(values: list[Any], column: Any, may_choose: bool) -> Any:
     """pyarrow takes times for microseconds, and cuts off the rest. None if there is no rest."""
-    pa = arrow()
     if set(map(type, values)) <= {datetime, timedelta, time, type(None)} or not any(
         map(_nanoseconds, values)
     ):

@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any
 
-from aiordd.core.batches.columns import arrow
+from aiordd.core.batches.arrays import pa
 from aiordd.formats.arrow.conversion import unfit
 
 
@@ -16,12 +16,11 @@ def packed(schema: Any) -> bytes:
 
 
 def unpacked(data: bytes) -> Any:
-    return arrow().ipc.read_schema(arrow().py_buffer(data))
+    return pa.ipc.read_schema(pa.py_buffer(data))
 
 
 def widest(schemas: Sequence[Any]) -> Any:
     """Has all the columns, in order of first appearance, each with a type that holds all its values."""
-    pa = arrow()
     if all(schema == schemas[0] for schema in schemas):
         return schemas[0]
     types: dict[str, Any] = {}
@@ -31,7 +30,6 @@ def widest(schemas: Sequence[Any]) -> Any:
 
 
 def _wider(name: str, first: Any, second: Any) -> Any:
-    pa = arrow()
     if first == second:
         return first
     kinds = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in (first, second)]
@@ -53,7 +51,6 @@ def _wider(name: str, first: Any, second: Any) -> Any:
 
 def conformed(table: Any, schema: Any) -> Any:
     """`table` in `schema`, with nulls for the columns that it lacks."""
-    pa = arrow()
     if table.schema == schema:
         return table
     columns, names = [], set(table.schema.names)
@@ -78,7 +75,7 @@ def _cast(column: Any, field: Any) -> Any:
 
 def concatenated(tables: Sequence[Any]) -> Any:
     schema = widest([table.schema for table in tables])
-    return arrow().concat_tables([conformed(table, schema) for table in tables])
+    return pa.concat_tables([conformed(table, schema) for table in tables])
 
 
 @lru_cache(maxsize=16)
@@ -86,15 +83,15 @@ def known_types(*schemas: bytes) -> Any:
     """The types that sources gave their columns. A column on which they conflict is left out."""
     fields: dict[str, list[Any]] = {}
     for field in chain.from_iterable(map(unpacked, schemas)):
-        fields.setdefault(field.name, []).append(arrow().schema([field]))
+        fields.setdefault(field.name, []).append(pa.schema([field]))
     agreed = []
     for some in fields.values():
         with suppress(TypeError):
             agreed.append(widest(some).field(0))
-    return arrow().schema(agreed)
+    return pa.schema(agreed)
 
 
 def checked_schema(schema: Any) -> Any:
-    if schema is not None and not isinstance(schema, arrow().Schema):
+    if schema is not None and not isinstance(schema, pa.Schema):
         raise TypeError(f"schema must be a pyarrow.Schema, not {type(schema).__name__}")
     return schema

@@ -6,13 +6,15 @@ Attempts write to `_temporary/<job>/new/`, each under its own name. The commit t
 3. moves the new files into place, `_SUCCESS` last;
 4. removes `_temporary`, and then `_COMMITTING`.
 Nothing is deleted before step 4. So an error is undone by moving files back, and after a crash
-`recover` can finish the steps from the list. Of jobs that overlap, the first to commit wins: step 4
+`recover` can finish the steps from the list. An undoing that fails waits for this process's next save.
+Of jobs that overlap, the first to commit wins: step 4
 takes the others' files, and they fail.
 """
 
 import os
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 from aiordd.core.errors import log
@@ -20,14 +22,19 @@ from aiordd.core.lifetimes import finish
 from aiordd.formats.commit.earlier_output import KEEPING, EarlierOutput, folders_of
 from aiordd.formats.commit.earlier_output import MANIFEST as MANIFEST
 from aiordd.formats.commit.earlier_output import Mode as Mode
+from aiordd.formats.commit.owners import owning
 from aiordd.fs.file_errors import FileChangedError, UnfinishedOutputError
-from aiordd.fs.filesystems import Location, join
-from aiordd.fs.listing import COMMITTING, DELTA_LOG, SAVE_JOB, SUCCESS, TEMPORARY, tables_above
+from aiordd.fs.filesystems import File, FileSystem, Location, join
+from aiordd.fs.listing import COMMITTING, SAVE_JOB, SUCCESS, TABLE_LOGS, TEMPORARY, tables_above
 from aiordd.fs.requests import for_each
 
 _LONGEST_NAME = 255
+_STAGING_RETRIES = 2
 
 _Moves = Sequence[tuple[str, str]]
+
+# What is left to do of each commit that failed and could not be undone, by its id and its folder.
+undoings: dict[tuple[str, str], Callable[[FileSystem], Awaitable[None]]] = {}
 
 
 def part_name(index: int) -> str:
@@ -82,14 +89,21 @@ class Committer:
         if entry is not None and not entry.is_folder:
             raise FileExistsError(f"{self._path} is a file; output goes to a folder, so choose another path")
         for table in tables_above(self._folder) if self._mode != "create" else ():
-            with suppress(PermissionError):
-                if await self._system.entry(join(table, DELTA_LOG)):
-                    raise FileExistsError(
-                        f"{self._path} is part of a Delta Lake table, whose {DELTA_LOG} aiordd cannot update"
-                    )
+            for name, kind in TABLE_LOGS.items():
+                with suppress(PermissionError):
+                    if await self._system.entry(join(table, name)):
+                        raise FileExistsError(
+                            f"{self._path} is part of a {kind} table, whose {name} aiordd cannot update"
+                        )
         if entry is not None:
             await self._earlier_output(set())
         self._made_folder, self._may_abort = entry is None, True
+        for _ in range(_STAGING_RETRIES):
+            with suppress(FileNotFoundError):  # Another save, as it ends, removes the folders being made.
+                return await self._make_staging()
+        await self._make_staging()
+
+    async def _make_staging(self) -> None:
         await self._system.make_folder(self.staging.name)
         with suppress(FileExistsError):  # A resumed job has one.
             await self._system.create(join(self.staging.name, SUCCESS), b"")
@@ -107,23 +121,36 @@ class Committer:
             )
         return earlier
 
+    async def earlier_file(self, names: Iterable[str]) -> File | None:
+        """A file of the same format that will stay beside new ones of these names."""
+        if self._mode not in KEEPING or not (kept := (await self._earlier_output(folders_of(names))).kept):
+            return None
+        return (await self._system.describe([kept]))[0]
+
     async def commit(self, files: Mapping[str, str]) -> None:
         """Publishes staged files, given as {final name: staged name}. Do not cancel it."""
+        with owning() as owner:
+            await self._commit(files, owner)
+
+    async def _commit(self, files: Mapping[str, str], owner: Mapping[str, Any]) -> None:
         import json
 
-        plan = {"job": self._job, **this_process(), "files": dict(files)}
+        plan = {"job": self._job, **owner, "files": dict(files)}
         if self._mode in KEEPING:
             # Under another key, since a version that knows only "files" would replace what must stay.
             plan |= {"mode": self._mode, "keys": list(self._keys), "extension": self._extension}
             plan["added"] = plan.pop("files")
-        try:
-            await self._system.create(self._marker, json.dumps(plan).encode())
-        except FileExistsError:
-            raise busy(self._path) from None
-        self._may_abort = False
+        content, written = json.dumps(plan).encode(), folders_of(files)
         set_aside: list[_Moves] = []
         published: list[_Moves] = []
-        written = folders_of(files)
+        try:
+            await self._system.create(self._marker, content)
+        except FileExistsError:
+            raise busy(self._path) from None
+        except OSError as error:
+            await self._undo_or_say(owner["id"], partial(self._withdraw, content), error)
+            raise
+        self._may_abort = False
         try:
             earlier = await self._earlier_output(written)
             # Before any old output is touched, which a crash would leave with nothing to replace it.
@@ -131,8 +158,8 @@ class Committer:
                 raise _overtaken(self._path)
             await self._set_aside(earlier, set_aside)
             await self._publish(files, published)
-        except Exception:
-            await self._undo(set_aside, published, written)
+        except Exception as error:
+            await self._undo_or_say(owner["id"], partial(self._undo, set_aside, published, written), error)
             raise
         await self._clean_up()
 
@@ -163,20 +190,38 @@ class Committer:
     async def _prune(self, folders: Iterable[str]) -> None:
         await self._system.prune(join(self._folder, folder) for folder in folders)
 
-    async def _undo(self, set_aside: list[_Moves], published: list[_Moves], written: set[str]) -> None:
-        try:
-            await self._move_back(published)
-            await self._prune(written if published else ())
-            await self._move_back(set_aside)
-            await self._system.remove(self._marker)
-            self._may_abort = True
-        except OSError as error:
-            log.error(
-                "the commit to %s failed and was not undone (%s); see ctx.recover_output", self._path, error
-            )
+    async def _undo_or_say(self, key: str, undo: Callable[[], Awaitable[None]], cause: Exception) -> None:
+        def undo_later(system: FileSystem) -> Awaitable[None]:
+            self._system = system  # This one's credentials may have expired by then.
+            return undo()
 
-    async def _move_back(self, started: Sequence[_Moves]) -> None:
-        for moves in reversed(started):
+        try:
+            await undo()
+        except OSError as error:
+            self._may_abort, undoings[key, self._folder] = False, undo_later
+            raise UnfinishedOutputError(
+                f"the commit to {self._path} failed ({cause}), and could not be undone. This process's next "
+                "save there will undo it first; or `await ctx.recover_output(path)` finishes it."
+            ) from error
+        self._may_abort = True
+
+    async def _withdraw(self, content: bytes) -> None:
+        """A marker whose writing failed may be there all the same, or on a full disk its first part."""
+        stored = await self._system.content_of(self._marker)
+        if stored is not None and content.startswith(stored):
+            await self._system.remove(self._marker)
+
+    async def _undo(self, set_aside: list[_Moves], published: list[_Moves], written: set[str]) -> None:
+        """It can go on after a failure."""
+        had_published = bool(published)
+        await self._move_back(published)
+        await self._prune(written if had_published else ())
+        await self._move_back(set_aside)
+        await self._system.remove(self._marker)
+
+    async def _move_back(self, started: list[_Moves]) -> None:
+        while started:
+            moves = started[-1]
             targets = await self._system.entries([target for _, target in moves])
             arrived = [move for move, entry in zip(moves, targets, strict=True) if entry]
             sources = await self._system.entries([source for source, _ in arrived])
@@ -186,6 +231,7 @@ class Committer:
             await self._system.move_all(
                 [(target, source) for (source, target), remains in states if not remains]
             )
+            started.pop()  # Done again later, it would take old files for new ones of the same names.
 
     async def resume_commit(self, files: Mapping[str, str]) -> None:
         staged = await self._staged_names()
@@ -216,7 +262,10 @@ class Committer:
                 await self._system.remove(self._temporary)  # With whatever dead jobs left there.
         except OSError as error:
             log.warning("the output in %s is whole, but %s remains: %s", self._path, TEMPORARY, error)
-        await self._system.remove(self._marker)
+        try:
+            await self._system.remove(self._marker)
+        except OSError as error:
+            log.warning("the output in %s is whole, but %s remains: %s", self._path, COMMITTING, error)
 
     async def _give_up(self, keep: bool) -> bool:
         """Says whether the job was overtaken. A failure is logged, so that it cannot hide the job's own."""
@@ -233,10 +282,6 @@ class Committer:
         except OSError as error:
             log.warning("temporary files remain in %s: %s", self._path, error)
         return overtaken
-
-
-def this_process() -> dict[str, Any]:
-    return {"host": os.uname().nodename, "pid": os.getpid()}
 
 
 def busy(path: str) -> UnfinishedOutputError:

@@ -10,10 +10,10 @@ from aiordd.fs.compression import codec_of
 from aiordd.fs.filesystems import Entry, Location, join
 from aiordd.fs.listing import (
     COMMITTING,
-    DELTA_LOG,
-    HIDDEN,
     SUCCESS,
+    TABLE_LOGS,
     TEMPORARY,
+    is_hidden,
     is_key_value,
     refuse_unfinished,
 )
@@ -30,8 +30,7 @@ _FINDER = ".DS_Store"
 # Each has a list of its files, so its readers would not see a change.
 _CATALOGUED = {
     MANIFEST: "a checkpoint",
-    DELTA_LOG: "a Delta Lake table",
-    ".hoodie": "a Hudi table",
+    **{name: f"a {kind} table" for name, kind in TABLE_LOGS.items()},
     "_spark_metadata": "a Spark stream's output",
     "_metadata": "a Parquet dataset with a summary file",
 }
@@ -60,18 +59,19 @@ class EarlierOutput:
     ) -> None:
         self._location, self._mode, self._keys, self._remedy = location, mode, keys, remedy
         self._format = _format_of(f"part{extension}")
-        self._has_data = False
+        # A data file that will stay beside the new ones.
+        self.kept: Entry | None = None
         self.replaced: list[str] = []
         self.folders: list[str] = []
 
     async def survey(self, written: Collection[str] = ()) -> None:
         """Raises if the save may not go here. Of output that stays, it reads only the `written` folders
-        and enough others to find a data file, so adding a day costs the same however many there are."""
+        and enough others to find a file that stays, so adding a day costs the same however many there are."""
         system, root = self._location
         level, others, pacer = [""], list[str](), Pacer()
         while level:
             listings = await system.children_of([join(root, folder) if folder else root for folder in level])
-            if level == [""] and self._mode in KEEPING and any(e.base[0] not in HIDDEN for e in listings[0]):
+            if level == [""] and self._mode in KEEPING and not all(map(is_hidden, listings[0])):
                 # Our `_SUCCESS` would vouch for another program's half.
                 await refuse_unfinished(
                     self._location, {entry.base for entry in listings[0]} - {COMMITTING}, has_data=True
@@ -80,11 +80,13 @@ class EarlierOutput:
             for folder, entries in zip(level, listings, strict=True):
                 for entry in entries:
                     name = join(folder, entry.base)
+                    if self._mode in ("overwrite", "partitions") and entry.name.endswith(f"//{entry.base}"):
+                        raise self._refusal(f"holds {name} behind a doubled slash, which no job writes")
                     if self._mode in KEEPING:
                         self._check_beside(name, entry, self._mode == "partitions" and folder in written)
                     elif name not in (TEMPORARY, COMMITTING, _FINDER):
                         self._check_replaced(name, entry)
-                    if entry.is_folder and not entry.base.startswith(HIDDEN):
+                    if entry.is_folder and not is_hidden(entry):
                         inner.append(name)
                         if entry.is_link and (
                             self._mode == "overwrite" or (self._mode == "partitions" and name in written)
@@ -96,7 +98,7 @@ class EarlierOutput:
             self.folders += inner
             level = [name for name in inner if self._mode not in KEEPING or name in written]
             others += [name for name in inner if self._mode in KEEPING and name not in written]
-            if others and not level and not self._has_data:
+            if others and not level and not self.kept:
                 level = [others.pop()]
 
     def _check_replaced(self, name: str, entry: Entry) -> None:
@@ -116,7 +118,7 @@ class EarlierOutput:
             raise self._refusal(f"holds {name}, so it is {_CATALOGUED[base]}, which aiordd cannot add to")
         if base == COMMITTING and depth:
             raise self._refusal(f"holds {name}, so a save to that folder has not finished")
-        if base.startswith(HIDDEN):
+        if is_hidden(entry):
             # Hadoop would check a new file against the checksum of the old one.
             if name == SUCCESS or (is_rewritten and base.endswith(".crc") and not entry.is_folder):
                 self.replaced.append(name)
@@ -132,9 +134,10 @@ class EarlierOutput:
                 raise self._refusal(
                     f"holds {name}, which is of another format: this save's files have {ours}"
                 )
-            self._has_data = True
             if is_rewritten:
                 self.replaced.append(name)
+            else:
+                self.kept = self.kept or entry
 
     def _refusal(self, cause: str) -> FileExistsError:
         return FileExistsError(f"{self._location.path} {cause}. Nothing was saved; choose another path.")

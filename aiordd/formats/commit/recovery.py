@@ -2,13 +2,13 @@
 
 import asyncio
 import itertools
-import os
 import re
-from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from aiordd.formats.commit.committer import Committer, busy, this_process
+from aiordd.formats.commit.committer import Committer, busy, undoings
 from aiordd.formats.commit.earlier_output import KEEPING
+from aiordd.formats.commit.owners import has_stopped, is_from_here, owning
 from aiordd.fs.file_errors import FileChangedError, UnfinishedOutputError
 from aiordd.fs.filesystems import FileSystem, Location, join
 from aiordd.fs.listing import COMMITTING, TEMPORARY
@@ -19,13 +19,16 @@ _PART = re.compile(rf"(?:[^/=]+=[^/]*/)*{_NAME.pattern}")
 
 
 async def recover(location: Location, *, only_if_dead: bool = False) -> bool:
-    """Finishes an interrupted commit, and says whether there was one."""
+    """Finishes an interrupted commit, and says whether there was one.
+
+    With `only_if_dead`, as before a save, it undoes a commit that this process has reported as failed.
+    """
     import json
 
     system, marker = location.system, join(location.name, COMMITTING)
     if (plan := await _read_note(system, marker)) is None:
         return False
-    if only_if_dead and not _has_died(plan):
+    if only_if_dead and not has_stopped(plan):
         raise busy(location.path)
     if not plan:  # It died while writing the list, before moving anything.
         await system.remove(marker)
@@ -42,22 +45,36 @@ async def recover(location: Location, *, only_if_dead: bool = False) -> bool:
         claim = join(folder, f"recovery-{number}")
         if (rival := await _read_note(system, claim)) is None:
             break
-        if not _has_died(rival) and (only_if_dead or rival.get("host") == os.uname().nodename):
+        if not has_stopped(rival) and (only_if_dead or is_from_here(rival)):
             raise busy(location.path)
-    try:
-        await system.make_folder(folder)
-        await system.create(claim, json.dumps(this_process()).encode())
-    except (FileExistsError, FileNotFoundError):
-        raise busy(location.path) from None
-    try:
-        if await _read_note(system, marker) == plan:
-            layout = plan.get("mode", "overwrite"), plan.get("keys", ()), plan.get("extension", "")
-            await Committer(location, plan["job"], *layout).resume_commit(files)
-    finally:
-        await system.remove(claim)
-        await system.remove_if_empty(folder)
-        await system.remove_if_empty(join(location.name, TEMPORARY))
+    with owning() as owner:
+        try:
+            await system.make_folder(folder)
+            await system.create(claim, json.dumps(owner).encode())
+        except (FileExistsError, FileNotFoundError):
+            raise busy(location.path) from None
+        try:
+            if await _read_note(system, marker) == plan:
+                await _undo_or_finish(location, plan, files, only_if_dead)
+        finally:
+            await system.remove(claim)
+            await system.remove_if_empty(folder)
+            await system.remove_if_empty(join(location.name, TEMPORARY))
     return True
+
+
+async def _undo_or_finish(location: Location, plan: dict[str, Any], files: Any, may_undo: bool) -> None:
+    # Once anyone has begun to finish the commit, the list of what to undo is out of date.
+    finishing = join(location.name, TEMPORARY, plan["job"], "finishing")
+    key = plan.get("id", ""), location.name
+    if may_undo and key in undoings and not await location.system.entry(finishing):
+        await undoings[key](location.system)
+    else:
+        with suppress(FileExistsError):
+            await location.system.create(finishing, b"")
+        layout = plan.get("mode", "overwrite"), plan.get("keys", ()), plan.get("extension", "")
+        await Committer(location, plan["job"], *layout).resume_commit(files)
+    undoings.pop(key, None)
 
 
 async def _read_note(system: FileSystem, name: str) -> dict[str, Any] | None:
@@ -66,19 +83,9 @@ async def _read_note(system: FileSystem, name: str) -> dict[str, Any] | None:
 
     for _ in range(_WRITING_LOOKS):
         try:
-            if (entry := await system.entry(name)) is None:
-                return None
-            (file,) = await system.describe([entry])
-            return dict(json.loads(await file.read()))
-        except FileNotFoundError:
-            return None
+            content = await system.content_of(name)
+            return None if content is None else dict(json.loads(content))
         except (ValueError, FileChangedError):
             # A local file exists a moment before its content does, and its writer may be alive.
             await asyncio.sleep(_LOOK_SECONDS)
     return {}
-
-
-def _has_died(plan: Mapping[str, Any]) -> bool:
-    import psutil
-
-    return plan.get("host") == os.uname().nodename and not psutil.pid_exists(plan["pid"])

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from datetime import date, time, timedelta
+from datetime import date, datetime, time, timedelta
 from enum import Enum
+from itertools import repeat
 from numbers import Number
 from os import PathLike
 from types import NoneType
@@ -22,15 +23,27 @@ _FORMULA = re.compile(
     ))""",
     re.VERBOSE | re.DOTALL | re.IGNORECASE,
 )
+# Also mere arithmetic, such as -2+3 or +A1, but not a number.
+_ANY_FORMULA = re.compile(r"[=@\t\r\n]|[-+](?![0-9.,]*+(?:[eE][-+]?[0-9]+)?\Z)")
 # In cells that each follow a zero byte.
 _MAY_BE_FORMULA = re.compile(r"\0[-+@=\t\r\n]")
 
 
-def texts_of(column: object, values: Sequence[Any], formulas: Formulas) -> Sequence[str]:
+def texts_of(
+    column: object, values: Sequence[Any], formulas: Formulas | Literal["escape_all"], special: str = ""
+) -> Sequence[str]:
+    """Those that hold a `special` character are enclosed in quotes."""
     kinds = set(map(type, values))
     if kinds <= _NUMBERS:
-        return _of_numbers(values)
-    if kinds != {str}:
+        texts, joined = _of_numbers(values)
+        return _quoted(texts, special.replace(",", ""), joined)
+    if kinds <= {bool, NoneType}:
+        values = list(map({True: "True", False: "False", None: ""}.__getitem__, values))
+    elif kinds <= {date, datetime, NoneType} and not any(
+        map(getattr, values, repeat("tzinfo"), repeat(None))
+    ):
+        values = _of_times(values)
+    elif kinds != {str}:
         values = [value if type(value) is str else _text_of(column, value) for value in values]
     joined = "\0" + "\0".join(values)
     if not joined.isascii():
@@ -39,26 +52,42 @@ def texts_of(column: object, values: Sequence[Any], formulas: Formulas) -> Seque
         except UnicodeEncodeError as error:
             raise ValueError(f"the column {column!r} has text that is not UTF-8: {error.reason}") from None
     if formulas == "keep" or not _MAY_BE_FORMULA.search(joined):
-        return values
-    if formulas == "escape":
-        return ["'" + text if _FORMULA.match(text) else text for text in values]
-    if formula := next(filter(_FORMULA.match, values), None):
+        return _quoted(values, special, joined)
+    if formulas is not None:
+        is_formula = (_FORMULA if formulas == "escape" else _ANY_FORMULA).match
+        values = ["'" + text if is_formula(text) else text for text in values]
+    elif formula := next(filter(_FORMULA.match, values), None):
         raise ValueError(
             f"the column {column!r} has the text {formula[:60]!r}, which a spreadsheet would run as a "
             'formula. Pass formulas="escape" to put an apostrophe before such cells, or formulas="keep" to '
             "write them as they are."
         )
-    return values
+    return _quoted(values, special, joined + "'")
 
 
-def _of_numbers(values: Sequence[int | float | None]) -> list[str]:
+def _of_numbers(values: Sequence[int | float | None]) -> tuple[list[str], str]:
     import msgspec
 
     # Several times faster than `str`, from which it differs only in exponents, NaN and the infinities.
     text = msgspec.json.encode(values).decode()[1:-1]
     if "e" in text or "0.0000" in text or ("n" in text and text.count("n") != values.count(None)):
-        return ["" if value is None else str(value) for value in values]
-    return text.replace("null", "").split(",")
+        text = ",".join(["" if value is None else str(value) for value in values])
+    elif "n" in text:
+        text = text.replace("null", "")
+    return text.split(","), text
+
+
+def _of_times(values: Sequence[date | None]) -> list[str]:
+    import msgspec
+
+    # Ten times as fast as `str`, which has a space for the T.
+    return (
+        msgspec.json.encode(values)
+        .decode()[1:-1]
+        .replace("null", "")
+        .translate(str.maketrans("T", " ", '"'))
+        .split(",")
+    )
 
 
 def _text_of(column: object, value: object) -> str:
@@ -77,10 +106,9 @@ def _text_of(column: object, value: object) -> str:
     )
 
 
-def quoted(texts: Sequence[str], special: str) -> Sequence[str]:
-    """Encloses those that hold a `special` character."""
-    joined = "".join(texts)
-    if not (present := [character for character in special if character in joined]):
+def _quoted(texts: Sequence[str], special: str, joined: str) -> Sequence[str]:
+    """`joined` has every character that the texts have."""
+    if not (present := [character for character in set(special) if character in joined]):
         return texts
     if (only := "".join(present)) != '"' and len(only) == 1:  # The usual case, at a third of the cost.
         return [f'"{text}"' if only in text else text for text in texts]

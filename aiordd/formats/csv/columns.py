@@ -1,23 +1,27 @@
 """Parses rows with Arrow, where that is sure to give what Python's `csv` module gives."""
 
 import codecs
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
-from aiordd.core.batches.columns import Columns, arrow
+from aiordd.compiler.columns.evaluation import evaluate
+from aiordd.compiler.columns.kernels import white_space
+from aiordd.compiler.columns.lowering import lower, obstacle
+from aiordd.compiler.expressions import Expression, Variable
+from aiordd.core.batches.arrays import NeedsRowsError, pa, pc, require
+from aiordd.core.batches.columns import Columns
+from aiordd.core.batches.vector import in_one_piece
 from aiordd.formats.csv.dialect import Dialect
 
-
-@cache
-def _white_space() -> str:
-    return "".join(filter(str.isspace, map(chr, range(0x3001))))
+_CELL = Variable("argument", "cell")
 
 
-def columns_in(data: bytes, names: Sequence[str], dialect: Dialect, codec: tuple[str, str]) -> Columns | None:
+def columns_in(
+    data: bytes, names: Sequence[str], dialect: Dialect, codec: tuple[str, str], wanted: Sequence[str]
+) -> Columns | None:
     """None if a row is bad or blank. Arrow is lax about quotes, so they must be known to be in order."""
-    pa, csv = arrow(), import_module("pyarrow.csv")
+    csv = import_module("pyarrow.csv")
     try:
         if not data.isascii():
             data = data.decode(*codec).encode()
@@ -30,18 +34,42 @@ def columns_in(data: bytes, names: Sequence[str], dialect: Dialect, codec: tuple
             csv.ParseOptions(
                 delimiter=dialect.delimiter, quote_char=dialect.quote or False, newlines_in_values=True
             ),
-            csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
+            # The first column nearly always shows that a row is not blank.
+            csv.ConvertOptions(
+                include_columns=list(dict.fromkeys([names[0], *wanted])),
+                check_utf8=False,
+                column_types=dict.fromkeys(names, pa.string()),
+            ),
         )
     except (ValueError, OverflowError, pa.ArrowException):
         return None
-    return None if _has_blank_row(table) else Columns(table)
+    return None if _has_blank_row(table) else Columns(table.select(wanted))
+
+
+def compiled(converters: Mapping[str, Any]) -> dict[str, Expression] | None:
+    trees = {name: lower(convert, _CELL) for name, convert in converters.items()}
+    return None if any(map(obstacle, trees.values())) else trees
+
+
+def converted_columns(rows: Columns, converters: Mapping[str, Expression]) -> Columns | None:
+    """None if a converter fails, or gives values of several types."""
+    table = rows.table
+    for position, name in enumerate(table.schema.names):
+        if name in converters:
+            try:
+                column = evaluate(converters[name], _CELL, in_one_piece(table[name]))
+                require(not pa.types.is_nested(column.type))
+            except NeedsRowsError:
+                return None
+            table = table.set_column(position, name, column)
+    return Columns(table)
 
 
 def _has_blank_row(table: Any) -> bool:
-    compute = arrow().compute
+
     for name in table.schema.names:
-        has_content = compute.binary_length(compute.utf8_ltrim(table[name], _white_space())).cast("bool")
-        if compute.all(has_content, min_count=0).as_py():
+        has_content = pc.binary_length(pc.utf8_ltrim(table[name], white_space())).cast("bool")
+        if pc.all(has_content, min_count=0).as_py():
             return False
-        table = table.filter(compute.invert(has_content))
+        table = table.filter(pc.invert(has_content))
     return True

@@ -20,7 +20,7 @@ class Rows:
 
     def __init__(self, dialect: Dialect) -> None:
         self._quote, self._escape = (dialect.quote or "").encode(), (dialect.escape or "").encode()
-        delimiter, escape = re.escape(dialect.delimiter or ","), re.escape(dialect.escape or "")
+        delimiter, escape = re.escape(dialect.delimiter or ","), re.escape(dialect.bare_escape or "")
         quote, quoted = re.escape(dialect.quote) if dialect.quote else "(?!)", dialect.quoted_field()
         ordinary, spaces = rf"[^\r\n{delimiter}{escape}]", " *+" if dialect.spaced else ""
         text = f"{ordinary}*+" + (escape and f"(?:{escape}(?s:.){ordinary}*+)*+")

@@ -1,6 +1,5 @@
 """Rows of comma-, semicolon- or tab-separated text."""
 
-import asyncio
 import csv
 import inspect
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
@@ -8,30 +7,31 @@ from contextlib import aclosing
 from typing import Any, TypeAlias
 
 from aiordd.core.arguments import whole_number
-from aiordd.core.batches.columns import Columns, arrow
+from aiordd.core.batches.arrays import load_arrow
+from aiordd.core.batches.columns import Columns
 from aiordd.core.batches.dicts import as_dicts
 from aiordd.core.batches.streams import Batches
+from aiordd.core.scan import WORTH_A_CALL, WORTH_COLUMNS, Scan
 from aiordd.core.skipping import ErrorPolicy
 from aiordd.core.task import TaskContext
-from aiordd.formats.csv.columns import columns_in
+from aiordd.formats.csv import Converters
 from aiordd.formats.csv.dialect import QUOTE_HINT, Dialect
 from aiordd.formats.csv.framing import LONGEST_GUESS, Rows
 from aiordd.formats.csv.header import TITLE_HINT, Layout, fields_up_to, first_content, has_content, layout_of
 from aiordd.formats.encoded import SKIP_HINT, EncodedInputFormat
-from aiordd.formats.framing import Lines, framed
+from aiordd.formats.framing import Lines, framed, gathered
 from aiordd.formats.input import MAX_RECORD_SIZE, FileSplit
 from aiordd.fs.file_errors import FileFormatError, malformed
 from aiordd.fs.filesystems import KB, MB, Blocks, File
 
-# By a column's name or, without a header, its position.
-Converters: TypeAlias = Mapping[Any, Callable[[str], Any]]
+_Parser: TypeAlias = Callable[[bytes], Columns | None]
 
 _SAMPLE_LINES = 16
 _BOTH_HINTS = f"{QUOTE_HINT} {SKIP_HINT}"
 # Python's records are best used while they are in the CPU's cache; Arrow gains from fewer calls.
 _PYTHON_FRAME, _ARROW_FRAME = 32 * KB, MB
-# The least that repays calling Arrow, and importing it, in a job that wants dicts.
-_WORTH_A_CALL, _WORTH_AN_IMPORT = 16 * KB, 24 * MB
+# The least that repays importing Arrow, in a job that wants whole dicts.
+_WORTH_AN_IMPORT = 24 * MB
 
 
 class CsvInputFormat(EncodedInputFormat[Any]):
@@ -39,6 +39,7 @@ class CsvInputFormat(EncodedInputFormat[Any]):
 
     buffer_size = _PYTHON_FRAME
     reads_folder_columns = True
+    scans_from = WORTH_COLUMNS
 
     def __init__(
         self,
@@ -72,7 +73,9 @@ class CsvInputFormat(EncodedInputFormat[Any]):
         if unknown := [key for key in self._converters if layout.columns and key not in layout.columns]:
             problem = f"converters has the column {unknown[0]!r}, but the header has {layout.columns}"
             raise malformed(file.path, 0, problem)
-        rows, in_columns = Rows(layout.dialect), self._reads_columns(layout, split, task)
+        if self.scan.excludes and self.scan.excludes(self.folder_columns.bounds(file, layout.columns or ())):
+            return
+        rows, parser = Rows(layout.dialect), await self._column_parser(layout, split, task)
         if split.is_whole_file or layout.dialect.spaced:
             if split.start > 0:  # The first split reads all of a file that turns out not to be splittable.
                 return
@@ -85,9 +88,9 @@ class CsvInputFormat(EncodedInputFormat[Any]):
                 end = file.size
             if start > end:
                 raise _open_quote(file.path, split.start)
-            blocks = file.blocks(start, end, size=_ARROW_FRAME if in_columns else _PYTHON_FRAME)
+            blocks = file.blocks(start, end, size=_ARROW_FRAME if parser else _PYTHON_FRAME)
         number = layout.lines + 1 if start == body else None
-        async with aclosing(self._frames(blocks, start, layout, file.path, in_columns)) as frames:
+        async with aclosing(self._frames(blocks, start, layout, file.path, parser)) as frames:
             async for offset, frame, columns in frames:
                 try:
                     with task.user_code:
@@ -112,35 +115,50 @@ class CsvInputFormat(EncodedInputFormat[Any]):
                     number = number and number + _lines_in(frame)
                     yield records
 
-    def _reads_columns(self, layout: Layout, split: FileSplit, task: TaskContext) -> bool:
-        """A job that wants columns has loaded Arrow before it asks for its first batch."""
-        is_plain = layout.columns and not (self._converters or layout.dialect.spaced)
-        least = _WORTH_A_CALL if arrow.cache_info().currsize else _WORTH_AN_IMPORT
-        return bool(task.optimize and is_plain and split.length >= least)
+    def gives_columns(self, scan: Scan) -> bool:
+        """Leaving fields unread pays even if the rest become dicts."""
+        return self._header and (scan.fields is not None if scan.as_columns is None else scan.as_columns)
+
+    async def _column_parser(self, layout: Layout, split: FileSplit, task: TaskContext) -> _Parser | None:
+        scan, names = self.scan, layout.columns
+        pays = self.gives_columns(scan) or (scan.as_columns is None and split.length >= _WORTH_AN_IMPORT)
+        if not (task.optimize and names and pays and split.length >= WORTH_A_CALL):
+            return None
+        from aiordd.formats.csv import columns  # Late, for a quick start.
+
+        with task.user_code:
+            converters = columns.compiled(self._converters)
+        if layout.dialect.spaced or converters is None:
+            return None
+        # Where bad rows are skipped, a converter that fails changes the result.
+        wanted = [
+            name for name in names if scan.wants(name) or (name in converters and not self._policy.raises)
+        ]
+        await load_arrow()
+
+        def parse(frame: bytes) -> Columns | None:
+            rows = columns.columns_in(frame, names, layout.dialect, self.codec, wanted)
+            with task.user_code:
+                return rows and columns.converted_columns(rows, converters)
+
+        return parse
 
     async def _frames(
-        self, blocks: Blocks, start: int, layout: Layout, path: str, in_columns: bool
+        self, blocks: Blocks, start: int, layout: Layout, path: str, parser: _Parser | None
     ) -> AsyncGenerator[tuple[int, bytes, Columns | None], None]:
         """Whole rows with their offset, and their columns if Arrow has parsed them."""
         rows = Rows(layout.dialect)
-        blocks = _gathered(blocks, _ARROW_FRAME) if in_columns else blocks
+        blocks = gathered(blocks, _ARROW_FRAME) if parser else blocks
         async with aclosing(framed(blocks, start, rows, path, self.max_record_size)) as frames:
             async for offset, frame in frames:
-                if not in_columns:
+                if parser is None:
                     yield offset, frame, None
-                    continue
-                # A reader of a few rows does not wait for the import.
-                if offset > start and not arrow.cache_info().currsize:
-                    await asyncio.to_thread(arrow)
-                is_fit = arrow.cache_info().currsize and rows.is_regular(frame, len(frame))
-                if is_fit and (
-                    columns := columns_in(frame, layout.columns or (), layout.dialect, self.codec)
-                ):
+                elif rows.is_regular(frame, len(frame)) and (columns := parser(frame)):
                     yield offset, frame, columns
-                    continue
-                async with aclosing(self._frames(_cut(frame), offset, layout, path, False)) as smaller:
-                    async for found in smaller:
-                        yield found
+                else:
+                    async with aclosing(self._frames(_cut(frame), offset, layout, path, None)) as smaller:
+                        async for found in smaller:
+                            yield found
 
     async def read_header(self, file: File) -> tuple[Layout | None, int]:
         """The layout, and the offset of the first row of data."""
@@ -188,8 +206,9 @@ class CsvInputFormat(EncodedInputFormat[Any]):
 
     def _parse(self, layout: Layout, framing: Rows, data: bytes) -> list[Any]:
         """The records of whole rows."""
+        layout.dialect.refuse_bare_escapes(text := data.decode(*self.codec))
         with fields_up_to(len(data)):
-            records = list(layout.dialect.reader(data.decode(*self.codec)))
+            records = list(layout.dialect.reader(text))
         if not all(map(str.strip, map("".join, records))):
             records = _without_blanks(records, layout, framing, data)
         if (columns := layout.columns) is not None:
@@ -260,22 +279,6 @@ def _open_quote(path: str, offset: int, line: int | None = None) -> FileFormatEr
 async def _cut(data: bytes) -> Blocks:
     for start in range(0, len(data), _PYTHON_FRAME):
         yield data[start : start + _PYTHON_FRAME]
-
-
-async def _gathered(blocks: Blocks, size: int) -> Blocks:
-    """Joins small blocks. An error comes after the bytes before it."""
-    pending = bytearray()
-    try:
-        async with aclosing(blocks):
-            async for block in blocks:
-                pending += block
-                if len(pending) >= size:
-                    yield bytes(pending)
-                    pending.clear()
-    except Exception:
-        yield bytes(pending)
-        raise
-    yield bytes(pending)
 
 
 async def _without_first(count: int, blocks: Blocks) -> Blocks:

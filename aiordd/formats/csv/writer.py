@@ -6,16 +6,17 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, groupby
 from operator import itemgetter
-from typing import Any
+from typing import Any, Literal
 
-from aiordd.core.batches.columns import Columns, values_of
+from aiordd.core.batches.columns import Columns
+from aiordd.core.batches.conversion import values_of
 from aiordd.core.batches.dicts import as_dicts
 from aiordd.core.batches.streams import Batches
 from aiordd.core.pacing import Pacer
 from aiordd.core.skipping import ErrorPolicy
 from aiordd.core.task import TaskContext
 from aiordd.formats.arrow.schemas import unpacked
-from aiordd.formats.csv.cells import Formulas, quoted, texts_of
+from aiordd.formats.csv.cells import Formulas, texts_of
 from aiordd.formats.csv.dialect import USUAL_DELIMITERS, Dialect
 from aiordd.formats.csv.reader import CsvInputFormat
 from aiordd.formats.input import FileSplit
@@ -23,7 +24,7 @@ from aiordd.formats.output import TableOutputFormat
 from aiordd.fs.filesystems import File
 
 _ROWS_AT_ONCE = 2048
-_MIXED = "some records have names and others do not. Pass columns= to name the fields of tuples and lists."
+MIXED = "some records have names and others do not. Pass columns= to name the fields of tuples and lists."
 
 
 class CsvOutputFormat(TableOutputFormat):
@@ -38,7 +39,7 @@ class CsvOutputFormat(TableOutputFormat):
             raise TypeError(f"columns must be a list of names, not {columns!r}")
         self._dialect = Dialect(delimiter or "").checked()
         self._delimiter = delimiter
-        self._formulas = formulas
+        self._formulas: Formulas | Literal["escape_all"] = formulas
         self._columns = None if columns is None else list(columns)
         if self._columns is not None:
             self._header(self._columns)
@@ -55,13 +56,13 @@ class CsvOutputFormat(TableOutputFormat):
         async for batch in batches:
             for start in range(0, len(batch), _ROWS_AT_ONCE):
                 rows = batch[start : start + _ROWS_AT_ONCE]
-                found = _by_name(rows, wanted)
+                found = by_name(rows, wanted)
                 if self.schema is None:
                     names = wanted or list(found or ())
                     self.schema = b"" if found is None else self._header(names)
                     yield self.schema
                 if (found is None) == bool(self.schema):
-                    raise TypeError(_MIXED)
+                    raise TypeError(MIXED)
                 if found is None:
                     for _, run in groupby(rows, len):
                         yield self._lines(dict(enumerate(zip(*run, strict=True))), is_bare=True)
@@ -80,10 +81,14 @@ class CsvOutputFormat(TableOutputFormat):
         if not columns:
             raise ValueError("a record has no fields, and CSV has no row for that")
         special = f'"\r\n{self._delimiter}' + (USUAL_DELIMITERS + "\ufeff" if is_bare else "")
-        texts = [quoted(texts_of(name, values, self._formulas), special) for name, values in columns.items()]
+        texts = [texts_of(name, values, self._formulas, special) for name, values in columns.items()]
         if not all(map(str.strip, texts[0])):  # Readers skip a blank row unless it has quotes.
             texts[0] = [row[0] if "".join(row).strip() else f'"{row[0]}"' for row in zip(*texts, strict=True)]
-        return ("\n".join(map(self._delimiter.join, zip(*texts, strict=True))) + "\n").encode()
+        # One join for all the rows, with the cells put between the delimiters.
+        pieces = ([self._delimiter] * (2 * len(texts) - 1) + ["\n"]) * len(texts[0])
+        for position, cells in enumerate(texts):
+            pieces[2 * position :: 2 * len(texts)] = cells
+        return "".join(pieces).encode()
 
     def _header(self, names: Sequence[Any]) -> bytes:
         for name in names:
@@ -103,7 +108,7 @@ class CsvOutputFormat(TableOutputFormat):
     def widest(self, schemas: Sequence[bytes], existing: bytes | None) -> bytes:
         if not all(schemas):
             raise TypeError(
-                _MIXED if any(schemas) else "to add tuples or lists to earlier output, pass columns="
+                MIXED if any(schemas) else "to add tuples or lists to earlier output, pass columns="
             )
         names = list(dict.fromkeys(chain.from_iterable(map(self._names_in, schemas))))
         if existing is None:
@@ -131,7 +136,7 @@ class CsvOutputFormat(TableOutputFormat):
         return self._reader.read_batches(FileSplit(file, 0, file.size), task)
 
 
-def _by_name(rows: Sequence[Any], wanted: Sequence[str]) -> dict[str, Sequence[Any]] | None:
+def by_name(rows: Sequence[Any], wanted: Sequence[str]) -> dict[str, Sequence[Any]] | None:
     """The values of the `wanted` columns, or of all if none is. None if the rows have no names."""
     if isinstance(rows, Columns):
         names = [name for name in rows.table.schema.names if not wanted or name in wanted]
@@ -162,7 +167,7 @@ def _as_dict(row: Any, wanted: Sequence[str]) -> dict[str, Any]:
     fields = getattr(row, "_fields", ())
     names = fields if all(name in fields for name in wanted) else wanted
     if not names:
-        raise TypeError(_MIXED)
+        raise TypeError(MIXED)
     if len(row) != len(names):
         raise ValueError(f"a record has {len(row)} fields, and columns= names {len(names)}")
     return dict(zip(names, row, strict=True))

@@ -6,14 +6,13 @@ So they are read twice: as microseconds, which cuts them, and as nanoseconds, wh
 from collections.abc import Iterator
 from typing import Any
 
-from aiordd.core.batches.columns import arrow
+from aiordd.core.batches.arrays import pa, pc
 
 _WRAP_MICROSECONDS, _WRAP_REST = divmod(2**64, 1000)
 
 
 def exact_times(coarse: Any, fine: Any, written_by_arrow: bool) -> Any:
     """The one of a column's two readings that alters nothing. An Arrow error if there is none."""
-    pa = arrow()
     pc, checked = pa.compute, coarse
     if written_by_arrow and pa.types.is_timestamp(coarse.type):
         # Older Arrow gave times before 1970 negative nanoseconds, which read as 584 years too late.
@@ -32,13 +31,12 @@ def exact_times(coarse: Any, fine: Any, written_by_arrow: bool) -> Any:
 
 
 def _cut_off(coarse: Any, fine: Any) -> Any:
-    pa = arrow()
     # The product wraps just as `fine` did.
-    return pa.compute.subtract(fine.cast(pa.int64()), pa.compute.multiply(coarse.cast(pa.int64()), 1000))
+    return pc.subtract(fine.cast(pa.int64()), pc.multiply(coarse.cast(pa.int64()), 1000))
 
 
 def _times_in(array: Any) -> Iterator[Any]:
-    types = arrow().types
+    types = pa.types
     if types.is_timestamp(array.type):
         yield array
     elif types.is_nested(array.type):

@@ -9,26 +9,27 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from aiordd.core.batches.columns import Columns, arrow
+from aiordd.core.batches.arrays import load_arrow, pa, row_bytes, widened
+from aiordd.core.batches.columns import Columns, without_columns
 from aiordd.core.batches.streams import Batches
+from aiordd.core.batches.vector import BATCH_BYTES
 from aiordd.core.lifetimes import finish
+from aiordd.core.scan import Scan
 from aiordd.core.task import TaskContext
 from aiordd.formats.input import FileInputFormat, FileSplit, converted
 from aiordd.formats.parquet.int96 import exact_times
+from aiordd.formats.parquet.statistics import MOST_ROWS, batch_rows, bounds_of, repetitive_text
 from aiordd.fs.file_errors import FileChangedError, malformed
 from aiordd.fs.filesystems import KB, MB, File
 from aiordd.fs.requests import for_each
 
 _MAGIC = b"PAR1"
 _TAIL = 64 * KB  # What pyarrow reads first, hoping to find the footer in it.
-_BATCH_BYTES, _BATCH_ROWS = MB, 16_384
 _READING = {"pre_buffer": False, "buffer_size": MB, "page_checksum_verification": True}
 
 
 async def load_parquet() -> Any:
-    """The first import takes long enough to hold up other tasks."""
-    if not arrow.cache_info().currsize:
-        await asyncio.to_thread(arrow)
+    await load_arrow()
     return importlib.import_module("pyarrow.parquet")
 
 
@@ -65,11 +66,15 @@ class ParquetInputFormat(FileInputFormat[dict[str, Any]]):
     """A row group belongs to the split that holds its middle, so listing reads no footer."""
 
     reads_folder_columns = True
+    scans_from = 0
 
     def __init__(self, columns: Sequence[str] | None) -> None:
         if isinstance(columns, str) or not all(isinstance(name, str) for name in columns or ()):
             raise TypeError(f"columns must be a list of names, not {columns!r}")
         self.columns = None if columns is None else list(dict.fromkeys(columns))
+
+    def gives_columns(self, scan: Scan) -> bool:
+        return True
 
     def is_splittable(self, file: File) -> bool:
         return file.seekable  # A name such as `x.parquet.gzip` speaks of the pages inside.
@@ -83,7 +88,7 @@ class ParquetInputFormat(FileInputFormat[dict[str, Any]]):
         try:
             # As nanoseconds, INT96 times before 1677 and after 2262 would wrap.
             reader = parquet.ParquetFile(source, coerce_int96_timestamp_unit="us", **_READING)
-        except (arrow().ArrowException, OSError, UnicodeError) as error:
+        except (pa.ArrowException, OSError, UnicodeError) as error:
             raise malformed(
                 file.path, source.ranges[0][0], f"the Parquet footer is damaged ({error})"
             ) from None
@@ -99,16 +104,25 @@ class ParquetInputFormat(FileInputFormat[dict[str, Any]]):
 
     async def read_batches(self, split: FileSplit, task: TaskContext) -> Batches[dict[str, Any]]:
         file, source, reader = await self._open(split.file)
-        schema, pa = reader.schema_arrow, arrow()
+        schema = reader.schema_arrow
         names = [
-            name for name in (schema.names if self.columns is None else self.columns) if name in schema.names
+            name
+            for name in (schema.names if self.columns is None else self.columns)
+            if name in schema.names and self.scan.wants(name)
         ]
+        prefixes, excludes = tuple(name + "." for name in names), self.scan.excludes
+        folders = self.folder_columns.bounds(file, schema.names, schema) if excludes else {}
+        folders = {name: it for name, it in folders.items() if self.columns is None or name in self.columns}
         parquet = await load_parquet()
         # Not `reader.schema`, whose reference cycle would keep each file's footer until a collection.
         stored = parquet.ParquetSchema(reader.metadata)
         paths = [it.path + "." for it in stored if it.physical_type == "INT96"]
         legacy = [name for name in names if any(path.startswith(name + ".") for path in paths)]
-        wrapping = parquet.ParquetFile(source, metadata=reader.metadata, **_READING) if legacy else None
+        reopened = partial(parquet.ParquetFile, source, metadata=reader.metadata, **_READING)
+        wrapping = reopened() if legacy else None
+        # Kernels work on a dictionary's few values. Rows that may reach a table writer must keep their types.
+        keeps_codes = self.scan.as_columns and self.scan.fields is not None and not legacy
+        coded: list[str] = []
         for index in range(reader.num_row_groups):
             group = reader.metadata.row_group(index)
             chunks = list(map(group.column, range(group.num_columns)))
@@ -117,26 +131,35 @@ class ParquetInputFormat(FileInputFormat[dict[str, Any]]):
             middle = min(max((offset + max(spans)[1]) // 2 if spans else 0, 0), file.size - 1)
             if not group.num_rows or not (split.is_whole_file or split.start <= middle < split.end):
                 continue
-            wanted = [span for chunk, span in zip(chunks, spans, strict=True) if self._wants(chunk)]
+            chunks = [it for it in chunks if (it.path_in_schema + ".").startswith(prefixes)]
+            if excludes and excludes(folders | bounds_of(chunks, schema)):
+                continue
+            if not names:
+                for start in range(0, group.num_rows, MOST_ROWS):
+                    yield without_columns(min(group.num_rows - start, MOST_ROWS), schema.metadata)
+                continue
+            if keeps_codes:
+                coded, keeps_codes = repetitive_text(chunks, schema), False
+                reader = reopened(read_dictionary=coded)
+            wanted = list(map(_span, chunks))
             source.ranges = [(0, b"")]
             if sum(end - start for start, end in wanted) > task.memory // 8:
                 source.fetch = partial(_fetch_from_thread, file, asyncio.get_running_loop())
             else:
                 source.fetch, source.ranges = None, await _fetch(file, wanted) or source.ranges
-            size = min(max(_BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), _BATCH_ROWS)
+            size, rows_read = batch_rows(chunks, coded, group.num_rows), 0
             try:
                 tables = _tables(reader, wrapping, index, size, names, legacy)
                 while table := await finish(_next_in_thread(tables)) if source.fetch else next(tables, None):
-                    for rows in converted(partial(_validated, Columns(table)), 0, table.num_rows):
-                        yield rows
+                    rows_read += table.num_rows
+                    file.reached(offset + (max(spans)[1] - offset) * rows_read // group.num_rows)
+                    for some in _narrow_enough(Columns(table), coded):
+                        for rows in converted(partial(_validated, some), 0, len(some)):
+                            yield rows
             except FileChangedError:
                 raise
             except (pa.ArrowException, OSError, UnicodeError) as error:
                 raise malformed(file.path, offset, f"row group {index} is damaged ({error})") from None
-
-    def _wants(self, chunk: Any) -> bool:
-        path = chunk.path_in_schema + "."
-        return self.columns is None or any(path.startswith(name + ".") for name in self.columns)
 
 
 def _tables(
@@ -150,7 +173,7 @@ def _tables(
             times = exact_times(batch[position], times, by_arrow)
             batch = batch.set_column(position, batch.field(position).with_type(times.type), times)
         if batch.num_rows:
-            yield arrow().Table.from_batches([batch.replace_schema_metadata(metadata)])
+            yield pa.Table.from_batches([batch.replace_schema_metadata(metadata)])
 
 
 async def _next_in_thread(tables: Iterator[Any]) -> Any:
@@ -161,6 +184,14 @@ async def _next_in_thread(tables: Iterator[Any]) -> Any:
 
 def _fetch_from_thread(file: File, loop: asyncio.AbstractEventLoop, start: int, end: int) -> bytes:
     return asyncio.run_coroutine_threadsafe(file.read(start, end), loop).result()
+
+
+def _narrow_enough(rows: Columns, coded: Sequence[str]) -> Iterator[Columns]:
+    """A step may turn a dictionary's numbers into text."""
+    dictionaries = (rows.table[name].chunk(0).dictionary for name in coded)
+    width = sum(int(row_bytes(widened(it)).max(initial=0)) for it in dictionaries)
+    size = max(8 * BATCH_BYTES // max(width, 1), 1)
+    return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
 def _validated(rows: Columns, some: slice) -> Any:

@@ -9,7 +9,8 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from aiordd.core.batches.columns import Columns, arrow
+from aiordd.core.batches.arrays import pa
+from aiordd.core.batches.columns import Columns
 from aiordd.core.batches.streams import Batches
 from aiordd.core.lifetimes import finish
 from aiordd.core.task import TaskContext
@@ -61,6 +62,7 @@ class ParquetOutputFormat(TableOutputFormat):
 
     extension = ".parquet"
     compressible = False
+    is_columnar = True
 
     def __init__(self, schema: Any = None, compression: str | None = "snappy") -> None:
         self._given = checked_schema(schema)
@@ -69,9 +71,7 @@ class ParquetOutputFormat(TableOutputFormat):
             raise ValueError(f"compression must be one of {', '.join(_COMPRESSIONS)}, not {compression!r}")
 
     def _without_folders(self, schema: Any) -> Any:
-        return arrow().schema(
-            [field for field in schema if field.name not in self.folder_keys], schema.metadata
-        )
+        return pa.schema([field for field in schema if field.name not in self.folder_keys], schema.metadata)
 
     def _of_folders(self, schema: Any) -> list[Any]:
         if missing := [key for key in self.folder_keys if key not in schema.names]:
@@ -80,7 +80,6 @@ class ParquetOutputFormat(TableOutputFormat):
 
     def _schema_for(self, table: Any, known: Any) -> Any:
         """A file's schema, given its first rows."""
-        pa = arrow()
         given = None if self._given is None else pa.schema(self._of_folders(self._given))
         folders = widest([table_of(row, given, known).schema for row in self.folder_rows] or [()])
         # A folder's name has no dictionary.
@@ -102,7 +101,7 @@ class ParquetOutputFormat(TableOutputFormat):
                     write_page_checksum=True,
                     dictionary_pagesize_limit=_DICTIONARY_SIZE,
                 )
-            except arrow().ArrowException as error:
+            except pa.ArrowException as error:
                 raise TypeError(
                     f"Parquet cannot hold these columns ({error}). Convert them in a map."
                 ) from None
@@ -147,8 +146,8 @@ class ParquetOutputFormat(TableOutputFormat):
         earlier = [] if existing is None else [unpacked(existing)]
         wide = widest([*earlier, *map(unpacked, schemas)])
         # Files that are there already cannot be widened, and some readers go by the first file's types.
-        kept = {field.name: field.type for field in chain(*earlier) if field.type != arrow().null()}
-        return packed(arrow().schema([field.with_type(kept.get(field.name, field.type)) for field in wide]))
+        kept = {field.name: field.type for field in chain(*earlier) if field.type != pa.null()}
+        return packed(pa.schema([field.with_type(kept.get(field.name, field.type)) for field in wide]))
 
     def schema_of_nothing(self) -> bytes | None:
         if self._given is None and not self.source_schemas:
@@ -157,7 +156,7 @@ class ParquetOutputFormat(TableOutputFormat):
 
     async def schema_in(self, file: File) -> bytes | None:
         schema = await ParquetInputFormat(None).schema_of(file)
-        return packed(arrow().schema([*schema, *written_types(schema)]))
+        return packed(pa.schema([*schema, *written_types(schema)]))
 
     def read_back(self, file: File, task: TaskContext) -> Batches[Any]:
         return ParquetInputFormat(None).read_batches(FileSplit(file, 0, file.size), task)

@@ -1,23 +1,24 @@
-"""A step whose calls overlap: async functions, thread steps, and any step with retries or `on_error`.
+"""A step whose calls overlap: async functions, thread steps, and any step with retries, `on_error` or a memo.
 
 Calls are made by runners. A runner is a task that holds a permit and takes record after record, since a task
 for each call would cost more than many calls do. It gives the permit back when it has nothing to do, or
 when someone is waiting; a generator keeps it to its end. Calls run ahead of the reader by at most one window.
+With a memo there are more runners than calls, and only one that finds no result takes a call's permit.
 """
 
 import asyncio
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
 from contextlib import aclosing, nullcontext
+from functools import partial
+from operator import itemgetter
 from time import perf_counter
 from typing import Any
 
 from aiordd.compiler.effects import may_edit
-from aiordd.compiler.fused_loop import refuse_awaitable
 from aiordd.compiler.python_loop import StepKind
-from aiordd.core.batches.columns import items_of
 from aiordd.core.batches.pairs import as_pair
-from aiordd.core.batches.refill import RefillGuard
 from aiordd.core.batches.sharing import SCALARS
 from aiordd.core.batches.stalls import Overflow
 from aiordd.core.batches.streams import Batches
@@ -26,16 +27,19 @@ from aiordd.core.lifetimes import stop
 from aiordd.core.node import Node
 from aiordd.core.node_state import Partition
 from aiordd.core.pacing import SLICE
-from aiordd.core.task import TaskContext
-from aiordd.nodes.calls.invoke import Caller, MixUpError, Threads
+from aiordd.core.task import Metrics, TaskContext
+from aiordd.nodes.calls.invoke import Call, Caller, Generated, HeldPermits, ends_the_job, refuse_stream
+from aiordd.nodes.calls.limit import Permits, RetryAfter, refusal_in
 from aiordd.nodes.calls.step_options import CallPlan, StepOptions, plan_calls
+from aiordd.nodes.calls.threads import Threads
 from aiordd.nodes.narrow.steps import Step, keeps_its_keys
 from aiordd.nodes.unary import Unary
 
 _MAX_WIDTH = 256
-# How much a generator may yield before it waits for the reader, and how much if it may yet be retried.
+# How much a generator may yield before it waits for the reader.
 _AHEAD = 32
-_HELD_BACK = 1024
+# How many more runners a step with a memo has, so that look-ups go to its file together.
+_LOOK_UPS = 128
 
 
 def make_step(
@@ -69,6 +73,8 @@ class Calls(Unary[Any]):
         self.place = plan.place
         self.threads = Threads(plan.concurrency) if plan.place == "threads" else None
         self.width = min(plan.concurrency, _MAX_WIDTH) if on == "loop" else 0
+        self.most_runners = plan.concurrency + (_LOOK_UPS if plan.memo else 0)
+        self.runner_permits = Permits(self.most_runners) if plan.memo else None
 
     @property
     def indeterminate(self) -> bool:
@@ -76,12 +82,14 @@ class Calls(Unary[Any]):
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Any]:
         with self.threads or nullcontext():
-            pool = CallPool(self, task)
+            pool = CallPool(self, split, task)
+            task.reading(self.parent, split).unused = pool.unfinished
             dispatching = asyncio.create_task(pool.dispatch(self.parent.batches(split, task)))
             try:
                 while (batch := await pool.next_batch()) is not None:
                     yield batch
             finally:
+                task.record_files.in_hand = None
                 await pool.close(dispatching)
 
 
@@ -95,15 +103,18 @@ class _Outputs(list[Any]):
 class CallPool:
     """Makes one partition's calls, and gives their results in batches. It owns the tasks that call."""
 
-    def __init__(self, step: Calls, task: TaskContext) -> None:
+    def __init__(self, step: Calls, split: Partition, task: TaskContext) -> None:
         self._plan = plan = step.plan
-        self._kind, self._takes_batches = step.kind, step.takes_batches
-        self._task = task
-        self._caller = Caller(step.function, plan, task, step.threads)
+        self._kind, self._most_runners = step.kind, step.most_runners
+        self._task, self._origin, self._index = task, step.node_state.origin, split.index
+        kind = "map_batches" if step.takes_batches else step.kind.removesuffix("_values")
+        self._caller = Caller(step.function, kind, plan, task, step.threads)
         self._permits = self._caller.permits
-        self._guard = RefillGuard()
-        self._edits = may_edit(step.function)
-        self._held = 0
+        if step.runner_permits is not None:
+            self._permits = HeldPermits([step.runner_permits], task.stalls, Metrics())
+        self._guard = self._caller.guard
+        # A memo gives copies.
+        self._edits = not plan.memo and may_edit(step.function)
         self._window = max(4 * plan.concurrency, 32) if step.indeterminate else 1024
         self._records: deque[Any] = deque()
         self._results: dict[int, Any] = {}
@@ -111,6 +122,8 @@ class CallPool:
         # Counts of calls: begun, passed on to the reader, and allowed by the window.
         self._started = self._delivered = 0
         self._allowed = self._window
+        # For each run of records from one file: the number of its first, and the file if that is known.
+        self._files: list[tuple[int, str | None]] = [(0, None)]
         self._exhausted = self._closed = False
         self._error: BaseException | None = None
         self._source_error: Exception | None = None
@@ -124,6 +137,8 @@ class CallPool:
         try:
             async with aclosing(source):
                 async for batch in source:
+                    if (path := self._task.record_files.in_hand) != self._files[-1][1]:
+                        self._files.append((self._started, path))
                     self._records.extend(batch)
                     while self._records:
                         if self._may_start():
@@ -138,38 +153,22 @@ class CallPool:
         self._exhausted = True
         self._has_results.set()
 
+    def unfinished(self) -> int:
+        return len(self._records) + self._started - self._delivered
+
     def _may_start(self) -> bool:
         return (
-            bool(self._records)
-            and self._started < self._allowed
-            and len(self._runners) < self._plan.concurrency
+            bool(self._records) and self._started < self._allowed and len(self._runners) < self._most_runners
         )
 
     async def _start_runner(self) -> None:
-        await self._acquire()
+        await self._permits.acquire()
         if self._may_start():
             self._runners.add(asyncio.create_task(self._run_calls(self._started, self._records.popleft())))
             self._started += 1
             await self._task.pause()
         else:
-            self._release()
-
-    async def _acquire(self) -> None:
-        for taken, permits in enumerate(self._permits):
-            try:
-                await permits.acquire(self._task.stalls)
-            except asyncio.CancelledError:
-                for earlier in self._permits[:taken]:
-                    earlier.release()
-                raise
-        self._held += 1
-        self._task.metrics.calls_in_flight += 1
-
-    def _release(self) -> None:
-        self._held -= 1
-        self._task.metrics.calls_in_flight -= 1
-        for permits in self._permits:
-            permits.release()
+            self._permits.release()
 
     def _fail(self, error: BaseException) -> None:
         if self._error is None and not self._closed:
@@ -178,18 +177,27 @@ class CallPool:
             self._has_results.set()
 
     async def _run_calls(self, number: int, record: Any) -> None:
-        plan, call, records, results = self._plan, self._caller.call, self._records, self._results
-        announce, queues = self._has_results.set, [permits.waiters for permits in self._permits]
+        caller, records, results = self._caller, self._records, self._results
+        attempt, own, shared = caller.attempt, caller.own_limit, caller.shared_limit
+        loan = caller.lend_permit()
+        announce, queues = self._has_results.set, [permits.waiters for permits in self._permits.sources]
         # The first call always takes the careful way, which checks what it returns.
-        bare = self._kind == "map" and not plan.retries and plan.policy.raises
+        bare = self._kind == "map" and caller.is_simple
         try:
             while True:
                 turn = self._turn or self._begin_turn()
-                if bare and number:
-                    result = await call(record)
-                    results[number] = result if type(result) in SCALARS else self._noted(result)
+                is_paused = own._resumes or shared._resumes
+                if bare and number and not is_paused:
+                    try:
+                        result = await attempt(record)
+                        results[number] = result if type(result) in SCALARS else self._noted(result)
+                    except Exception as error:
+                        if not (refusal := refusal_in(error)):
+                            raise
+                        results[number] = await self._call_again(number, record, refusal)
                 else:
-                    results[number] = await self._call_with_care(number, record)
+                    call = attempt if caller.is_simple and not is_paused else caller.call
+                    results[number] = await self._call_with_care(number, record, call)
                 announce()
                 if turn != self._turn or perf_counter() > turn:
                     if any(queues):
@@ -200,13 +208,22 @@ class CallPool:
                     break
                 number, record = self._started, records.popleft()
                 self._started += 1
-            self._release()
+            self._permits.release()
         except BaseException as error:
             # Its permit, if it has one, goes back in `close`.
-            self._fail(error)
+            self._task.record_files.in_hand, _ = self._file_of(number)
+            self._task.attach_call_site(failure := as_failure(error), self._origin, self._index)
+            self._fail(failure)
         finally:
+            if loan is not None:
+                loan.end()
             self._runners.discard(asyncio.current_task())
             self._has_room.set()
+
+    def _file_of(self, number: int) -> tuple[str | None, int]:
+        """A record's file, and the number up to which the calls that have begun are of that file too."""
+        after = bisect_right(self._files, number, key=itemgetter(0))
+        return self._files[after - 1][1], self._files[after][0] if after < len(self._files) else self._started
 
     def _noted(self, record: Any) -> Any:
         return self._guard.note(record) if self._edits else record
@@ -217,57 +234,50 @@ class CallPool:
         self._turn = perf_counter() + SLICE
         return self._turn
 
-    async def _call_with_care(self, number: int, record: Any) -> _Outputs:
+    async def _call_again(self, number: int, record: Any, refusal: RetryAfter) -> _Outputs:
+        self._caller.pause(refusal)
+        return await self._call_with_care(number, record, partial(self._caller.retried, pauses=1))
+
+    async def _call_with_care(self, number: int, record: Any, call: Call) -> _Outputs:
         kind, outputs = self._kind, _Outputs()
         keyed, argument = kind.endswith("_values"), record
         if keyed:
             key, argument = as_pair(record)
-        failures = 0
-        while True:
-            try:
-                result = await self._caller.call(argument)
-                if self._takes_batches:
-                    result = items_of(result)
-                if not kind.startswith("flat_map"):
-                    _refuse_stream(result)
-                    if kind != "foreach" and (kind != "filter" or result):
-                        given = record if kind == "filter" else (key, result) if keyed else result
-                        outputs.append(self._noted(given))
-                elif type(result) in (list, tuple):
-                    outputs.extend(map(self._noted, [(key, item) for item in result] if keyed else result))
-                else:
-                    async with aclosing(self._caller.items(result)) as items:
+        try:
+            result = await call(argument)
+            if not kind.startswith("flat_map"):
+                refuse_stream(result)
+                if kind != "foreach" and (kind != "filter" or result):
+                    given = record if kind == "filter" else (key, result) if keyed else result
+                    outputs.append(self._noted(given))
+            elif type(result) in (list, tuple):
+                outputs.extend(map(self._noted, [(key, item) for item in result] if keyed else result))
+            else:
+                first, rest = result if type(result) is Generated else ((), self._caller.items(result))
+                outputs += [(key, item) for item in first] if keyed else first
+                if rest is not None:
+                    async with aclosing(rest) as items:
+                        if first:
+                            await self._offer(number, outputs)
                         async for item in items:
                             outputs.append(self._guard.note((key, item) if keyed else item))
                             await self._offer(number, outputs)
                     if outputs.overflow:
                         self._task.stalls.generator_finished()
-                break
-            except MixUpError:
+        except Exception as error:
+            if ends_the_job(error):
                 raise
-            except Exception as error:
-                failures += 1
-                if self._plan.place == "threads" and isinstance(error, TimeoutError):
-                    # The thread that runs on has taken over this runner's permit.
-                    self._release()
-                    await self._acquire()
-                if not outputs.growing:
-                    outputs.clear()
-                    if await self._caller.backs_off(error, failures):
-                        continue
-                await self._task.skip(self._plan.policy, record, error)
-                break
+            if (refusal := refusal_in(error)) and outputs.growing:
+                self._caller.pause(refusal)
+                error.add_note("aiordd: a generator is not retried once its items have been passed on")
+            elif refusal and call is self._caller.attempt:
+                return await self._call_again(number, record, refusal)
+            await self._task.skip(self._plan.policy, record, error)
         outputs.growing = False
         return outputs
 
     async def _offer(self, number: int, outputs: _Outputs) -> None:
         """Passes on what a generator has yielded so far. That cannot be taken back for a retry."""
-        if (
-            not outputs.growing
-            and len(outputs) < _HELD_BACK
-            and (self._plan.retries or not self._plan.policy.raises)
-        ):
-            return
         outputs.growing = True
         self._results[number] = outputs
         self._has_results.set()
@@ -280,7 +290,7 @@ class CallPool:
         stalls = self._task.stalls
 
         def holds_others_up() -> bool:
-            return any(job is not stalls for permits in self._permits for job in permits.waiting_jobs)
+            return any(job is not stalls for permits in self._permits.sources for job in permits.waiting_jobs)
 
         drained = self._drained[id(outputs)] = asyncio.Event()
         if not await stalls.wait(drained, holds_others_up):
@@ -295,7 +305,9 @@ class CallPool:
     def _take(self) -> list[Any]:
         results, batch = self._results, []
         ordered = self._plan.ordered
-        for number in range(self._delivered, self._started) if ordered else list(results):
+        path, end = self._file_of(self._delivered)
+        self._task.record_files.in_hand = path if ordered else None
+        for number in range(self._delivered, end) if ordered else list(results):
             if number not in results:
                 break
             result = results[number]
@@ -347,15 +359,5 @@ class CallPool:
         try:
             await stop(dispatching, *self._runners)
         finally:
-            while self._held:
-                self._release()
-
-
-def _refuse_stream(result: object) -> None:
-    try:
-        refuse_awaitable(result)
-    except TypeError:
-        raise MixUpError(
-            f"the step's function gave {type(result).__name__!r}. Await it in the function; "
-            "or, if it yields several records, use flat_map."
-        ) from None
+            self._permits.release_all()
+            self._caller.close()

@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 import inspect
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import aclosing
 from itertools import islice
 from typing import Any
@@ -19,14 +19,17 @@ from aiordd.core.errors import as_failure
 from aiordd.core.lifetimes import close_quietly, stop
 from aiordd.core.node import Node
 from aiordd.core.node_state import Partition
+from aiordd.core.readings import Reading
 from aiordd.core.task import TaskContext
-from aiordd.nodes.calls.invoke import Threads
 from aiordd.nodes.calls.step_options import Place, place_of
+from aiordd.nodes.calls.threads import Threads
 from aiordd.nodes.unary import Unary
 
 
 class MapPartitions(Unary[Any]):
     """Calls `function(records)`, or `function(index, records)`. With `discards`, it gives nothing."""
+
+    mixes_files = True
 
     def __init__(
         self,
@@ -66,11 +69,11 @@ class MapPartitions(Unary[Any]):
 
         if self.is_async:
             return batched(self._async_outputs(call, self.parent.iterator(split, task)), task.stalls)
-        source = self.parent.batches(split, task)
+        source, reading = self.parent.batches(split, task), task.reading(self.parent, split)
         return (
-            batched(_in_thread(outputs, source, guard), task.stalls)
+            batched(_in_thread(outputs, source, reading, guard), task.stalls)
             if self.place == "threads"
-            else _bridge(outputs, source, guard, task)
+            else _bridge(outputs, source, reading, guard, task)
         )
 
     def _iterable(self, result: Any) -> Iterable[Any]:
@@ -107,6 +110,7 @@ class MapPartitions(Unary[Any]):
 async def _bridge(
     outputs: Callable[[Iterator[Any]], Iterable[Any]],
     source: Batches[Any],
+    reading: Reading,
     guard: RefillGuard,
     task: TaskContext,
 ) -> Batches[Any]:
@@ -118,7 +122,7 @@ async def _bridge(
 
     def records() -> Iterator[Any]:
         while (incoming := wait(True)) is not None:
-            for record in incoming:
+            for record in reading.each(incoming):
                 yield record
                 if clock.due:
                     wait(False)
@@ -172,17 +176,22 @@ async def _bridge(
 
 
 async def _in_thread(
-    outputs: Callable[[Iterator[Any]], Iterable[Any]], source: Batches[Any], guard: RefillGuard
+    outputs: Callable[[Iterator[Any]], Iterable[Any]],
+    source: Batches[Any],
+    reading: Reading,
+    guard: RefillGuard,
 ) -> AsyncGenerator[Any, None]:
     loop, context = asyncio.get_running_loop(), contextvars.copy_context()
     pulls: list[asyncio.Task[Any]] = []
     closed = False
 
-    async def pull() -> Sequence[Any] | None:
+    async def pull() -> Iterator[Any] | None:
         if closed:
             raise asyncio.CancelledError
         pulls[:] = [asyncio.current_task()]  # type: ignore[list-item]
-        return await anext(source, None)
+        batch = await anext(source, None)
+        # On the loop, or the batch would count as used until the thread woke.
+        return None if batch is None else reading.each(batch)
 
     def records() -> Iterator[Any]:
         while (

@@ -7,9 +7,10 @@ from typing import Any, Literal, TypeAlias, TypedDict
 from aiordd.core.arguments import any_function, is_async, positive_number, whole_number
 from aiordd.core.skipping import ErrorPolicy, OnError
 from aiordd.nodes.calls.limit import Limit
+from aiordd.nodes.calls.memo.memo import Memo
 
 Place: TypeAlias = Literal["workers", "loop", "threads"]
-Retryable: TypeAlias = type[Exception] | tuple[type[Exception], ...]
+Retryable: TypeAlias = type[Exception] | tuple[type[Exception], ...] | Callable[[Exception], object]
 
 DEFAULT_CONCURRENCY = 16
 
@@ -27,6 +28,7 @@ class StepOptions(TypedDict, total=False):
     retry_on: Retryable
     on_error: OnError
     max_errors: int | None
+    memo: Memo | None
 
 
 def place_of(function: Callable[..., Any], on: Place | None, concurrency: int | None) -> Place:
@@ -54,10 +56,15 @@ class CallPlan:
     retries: int
     retry_on: Retryable
     policy: ErrorPolicy
+    memo: Memo | None
+
+    def is_retryable(self, error: Exception) -> bool:
+        test = self.retry_on
+        return isinstance(error, test) if isinstance(test, type | tuple) else bool(test(error))
 
 
 def plan_calls(function: Callable[..., Any], options: StepOptions) -> CallPlan | None:
-    """None for a plain step in the workers with nothing to retry or skip."""
+    """None for a plain step in the workers with nothing to retry, skip or keep."""
     if unknown := sorted(options.keys() - StepOptions.__annotations__.keys()):
         raise TypeError(
             f"{unknown[0]}= is not a step option; they are {', '.join(StepOptions.__annotations__)}"
@@ -85,12 +92,21 @@ def plan_calls(function: Callable[..., Any], options: StepOptions) -> CallPlan |
     retries = whole_number("retries", options.get("retries", 0), minimum=0)
     retry_on = options.get("retry_on", Exception)
     kinds = retry_on if isinstance(retry_on, tuple) else (retry_on,)
-    if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
-        raise TypeError(f"retry_on must be an exception class or a tuple of them, not {retry_on!r}")
+    if callable(retry_on) and not isinstance(retry_on, type):
+        if is_async(retry_on):
+            raise TypeError("retry_on must be a plain function, not an async one")
+    elif not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
+        raise TypeError(
+            f"retry_on must be an exception class, a tuple of them or a function, not {retry_on!r}"
+        )
     if "retry_on" in options and not retries:
         raise ValueError("retry_on= does nothing without retries=")
     policy = ErrorPolicy(options.get("on_error", "raise"), options.get("max_errors"))
-    if place == "workers" and plain and not retries and policy.raises:
+    if (memo := options.get("memo")) is not None:
+        if not isinstance(memo, Memo):
+            raise TypeError(f"memo must be an aiordd.Memo(path, name), not {type(memo).__name__}")
+        memo = memo._claim(function)
+    elif place == "workers" and plain and not retries and policy.raises:
         return None
 
     if concurrency is None:
@@ -101,4 +117,4 @@ def plan_calls(function: Callable[..., Any], options: StepOptions) -> CallPlan |
     )
     limits = [] if place == "workers" else [Limit(concurrency, rate), *([limit] if limit else [])]
     seconds = None if timeout is None else positive_number("timeout", timeout)
-    return CallPlan(place, awaits, concurrency, limits, ordered, seconds, retries, retry_on, policy)
+    return CallPlan(place, awaits, concurrency, limits, ordered, seconds, retries, retry_on, policy, memo)

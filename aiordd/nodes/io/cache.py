@@ -17,6 +17,8 @@ from aiordd.storage.workspace import Workspace
 class Snapshot(Unary[Any]):
     """The parent's records, for readers that must all get the same. `pins` says when they are kept."""
 
+    passes_columns = True
+
     def __init__(self, parent: Node[Any], pins: Pinning | None = None) -> None:
         super().__init__(parent, keeps_keys=True)
         self.pins = pins
@@ -30,10 +32,11 @@ class CacheWriter(Unary[MapStatus]):
         workspace = Workspace.of(task)
         framer = Framer(cuts=workspace.earlier_cuts.get(0, ()))
         with workspace.create_output(1) as block:
-            async with aclosing(framer.all_frames(task.open(self.parent, split, any_form=True))) as frames:
+            async with aclosing(
+                framer.all_frames(task.open(self.parent, split, any_form=True), 1, workspace.cuts[0].append)
+            ) as frames:
                 async for frame, count in frames:
                     block.write(0, frame)
-                    workspace.cuts[0].append(count)
                     task.metrics.records_written += count
                     task.metrics.bytes_written += len(frame)
                     await task.pause()

@@ -1,8 +1,10 @@
 """A dataset read from files through an InputFormat: the job of Spark's HadoopRDD."""
 
+import copy
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import repeat
 from typing import Any, TypeVar
 
@@ -12,6 +14,7 @@ from aiordd.core.errors import log
 from aiordd.core.lifetimes import close_quietly
 from aiordd.core.lineage import partitions_of
 from aiordd.core.node_state import Partition
+from aiordd.core.scan import Scan
 from aiordd.core.task import InputFile, TaskContext
 from aiordd.formats.input import FileSplit, InputFormat
 from aiordd.formats.key_value_folders import FolderColumns
@@ -20,10 +23,11 @@ from aiordd.fs.filesystems import KB, MB, File, Location
 from aiordd.fs.listing import list_files
 from aiordd.fs.requests import for_each
 from aiordd.nodes.io.file_partitions import FilePartition, default_count, partitions_for
+from aiordd.nodes.io.file_progress import SplitsProgress
 
 T = TypeVar("T")
 
-_SMALL_FILE, _FETCHED_BYTES = 128 * KB, 4 * MB
+SMALL_FILE, _FETCHED_BYTES = 128 * KB, 4 * MB
 
 
 class SplitsNode(BuiltinNode[T]):
@@ -35,6 +39,7 @@ class SplitsNode(BuiltinNode[T]):
         self._addresses = addresses
         self.input_format = input_format
         self.with_path = with_path
+        self.has_fields = input_format.reads_folder_columns or input_format.has_fields
         self._folder_columns = FolderColumns()
         self.local_paths = [str(address) for address in addresses if address.is_local]
         if any(address.in_process for address in addresses):
@@ -44,14 +49,17 @@ class SplitsNode(BuiltinNode[T]):
     def indeterminate(self) -> bool:
         return False
 
+    def on_columns(self, scan: Scan, inputs: Sequence[bool]) -> bool:
+        return self.takes_scans and self.input_format.gives_columns(scan)
+
     def estimated_size(self, parents: Sequence[int]) -> int:
         return sum(
             piece.length for p in partitions_of(self) for piece in p.splits if isinstance(piece, FileSplit)
         )
 
-    async def _files_at(self, location: Location) -> list[File] | None:
+    async def _files_at(self, location: Location, checked: set[str]) -> list[File] | None:
         descends = self.input_format.reads_folder_columns
-        return await list_files(location, recursive=self._recursive, key_value_folders=descends)
+        return await list_files(location, checked, recursive=self._recursive, key_value_folders=descends)
 
     def _completed(self, batch: Sequence[Any], file: File) -> Sequence[Any]:
         return self._folder_columns.added(batch, file)
@@ -59,9 +67,11 @@ class SplitsNode(BuiltinNode[T]):
     async def files_now(self) -> Sequence[File]:
         """What a new listing finds, for a checkpoint to compare with the files that it was made from."""
 
+        checked: set[str] = set()
+
         async def existing(address: Address) -> list[File]:
             with suppress(FileNotFoundError):
-                return await self._files_at(await address.locate()) or []
+                return await self._files_at(await address.locate(), checked) or []
             return []
 
         return [file for found in await for_each(existing, self._addresses) for file in found]
@@ -71,14 +81,20 @@ class SplitsNode(BuiltinNode[T]):
         return [host for host, _ in hosts.most_common(3)]
 
     async def compute_batches(self, split: FilePartition, task: TaskContext) -> Batches[T]:
+        reading, progress = task.reading(self, split), SplitsProgress(split.splits)
+        input_format = self.input_format
+        if self.scan != Scan() and "scans_from" in vars(type(input_format)) and not self.with_path:
+            input_format = copy.copy(input_format)
+            input_format.scan, input_format.folder_columns = self.scan, self._folder_columns
         for pieces in _fetched_together(split.splits):
-            for piece in await _with_small_files_fetched(pieces):
+            for piece in map(progress.begin, await _with_small_files_fetched(pieces)):
                 if isinstance(piece, FileSplit):
                     task.input_file = InputFile(piece.file.path, piece.start, piece.length)
-                batches = self.input_format.read_batches(piece, task)
+                batches = input_format.read_batches(piece, task)
                 try:
                     async for batch in batches:
                         task.metrics.records_read += len(batch)
+                        reading.made = progress.share()
                         if self.input_format.reads_folder_columns:
                             batch = self._completed(batch, piece.file)
                         yield list(zip(repeat(piece.path), batch)) if self.with_path else batch  # type: ignore[arg-type]
@@ -117,9 +133,13 @@ class FilesNode(SplitsNode[T]):
         return {**vars(self), "_listed": None}
 
     async def get_partitions(self) -> Sequence[Partition]:
-        listings = await for_each(self._list, self._addresses)
+        listings = await for_each(partial(self._list, set()), self._addresses)
         self._listed = files = [file for found in listings for file in found]
-        wanted = self._min_partitions or default_count(sum(f.size for f in files), self._parallelism)
+        size = sum(file.size for file in files)
+        # Not inherited: a subclass expects lists of whole records from its base.
+        least = vars(type(self.input_format)).get("scans_from")
+        self.takes_scans = least is not None and size >= least and not self.with_path
+        wanted = self._min_partitions or default_count(size, self._parallelism)
         splits = await self.input_format.get_splits(files, wanted)
         if self.with_path and not all(hasattr(split, "path") for split in splits):
             raise TypeError("with_path=True needs splits that have a path, as FileSplits do")
@@ -127,8 +147,8 @@ class FilesNode(SplitsNode[T]):
             splits = [s for s in splits if not isinstance(s, FileSplit) or s.length or not s.file.seekable]
         return await partitions_for(splits, wanted, self._parallelism)
 
-    async def _list(self, address: Address) -> list[File]:
-        files = await self._files_at(location := await address.locate())
+    async def _list(self, checked: set[str], address: Address) -> list[File]:
+        files = await self._files_at(location := await address.locate(), checked)
         if files and self.input_format.reads_folder_columns:
             self._folder_columns.add(location.name, files)
         if files is None:
@@ -149,7 +169,7 @@ class FilesNode(SplitsNode[T]):
 
 def _fetched_together(splits: Sequence[Any]) -> Iterator[Sequence[Any]]:
     """Few at first, for a reader that wants only some records."""
-    largest = min(max(split.length for split in splits), _SMALL_FILE) if len(splits) > 1 else 0
+    largest = min(max(split.length for split in splits), SMALL_FILE) if len(splits) > 1 else 0
     start, count = 0, 16
     while start < len(splits):
         yield splits[start : start + count]
@@ -157,13 +177,18 @@ def _fetched_together(splits: Sequence[Any]) -> Iterator[Sequence[Any]]:
 
 
 async def _with_small_files_fetched(splits: Sequence[Any]) -> Sequence[Any]:
-    """Fetches a packed partition's small files together, since waiting for each would dominate."""
-    if len(splits) == 1:
+    """Fetches small files whole and together, since waiting for each piece of each would dominate."""
+    if type(splits[0]) is not FileSplit:
         return splits
     system, fetched = splits[0].file.system, list(splits)
+    # By kind, since each URL of a list has a file system of its own.
     small = {
-        i: s.file for i, s in enumerate(splits) if s.file.system is system and 0 < s.file.size <= _SMALL_FILE
+        i: file
+        for i, (file, *_) in enumerate(splits)
+        if type(file.system) is type(system) and file.content is None and 0 < file.size <= SMALL_FILE
     }
+    if not small:
+        return splits
     try:
         contents = await system.read_whole(list(small.values()))
     except Exception:  # Read one by one, the file at fault fails in its turn.

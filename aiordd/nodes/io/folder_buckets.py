@@ -10,11 +10,13 @@ from itertools import groupby
 from operator import getitem
 from typing import Any, TypeAlias, cast
 
-from aiordd.core.batches.columns import Columns, arrow
+from aiordd.core.batches.arrays import pa
+from aiordd.core.batches.columns import Columns
 from aiordd.core.batches.stalls import Spill
 from aiordd.core.batches.streams import BATCH_RECORDS, Batches
+from aiordd.core.batches.vector import Vector
 from aiordd.core.task import TaskContext
-from aiordd.formats.key_value_folders import folder_of
+from aiordd.formats.key_value_folders import folder_of, is_misread
 from aiordd.fs.filesystems import MB
 from aiordd.storage.memory import MemoryPool, MemoryReservation
 
@@ -29,10 +31,13 @@ _Stored: TypeAlias = Callable[[], Sequence[Any]]
 
 
 class FolderBuckets:
-    """Keeps each folder's rows in order, without the columns that the folder's name holds."""
+    """Keeps each folder's rows in order, without the columns that the folder's name holds.
 
-    def __init__(self, keys: Sequence[str], task: TaskContext) -> None:
-        self._keys = keys
+    With `keeps_misread`, a value stays in its row if the name would not give it back.
+    """
+
+    def __init__(self, keys: Sequence[str], task: TaskContext, keeps_misread: bool) -> None:
+        self._keys, self._keeps_misread = keys, keeps_misread
         self._task = task
         self._pending: list[Sequence[Any]] = []
         self._spill: Spill | None = None
@@ -47,6 +52,8 @@ class FolderBuckets:
             workspace.memory_pool if workspace else MemoryPool(sys.maxsize)
         ) as reservation:
             async for batch in batches:
+                if type(batch) is Vector or self._keeps_misread:
+                    batch = list(batch)
                 self._pending.append(batch)
                 # Sorting them makes a copy.
                 size = 2 * (batch.table.nbytes if isinstance(batch, Columns) else len(batch) * _ROW_BYTES)
@@ -95,6 +102,8 @@ class FolderBuckets:
                 folder = name_of(*values) if _PLAIN.issuperset(types) else folder_of(self._keys, values)
                 if types not in self.folder_rows[folder]:
                     self.folder_rows[folder][types] = [dict(zip(self._keys, values, strict=True))]
+                if self._keeps_misread:
+                    row.update(pair for pair in zip(self._keys, values, strict=True) if is_misread(pair[1]))
                 groups[folder].append(row)
             yield "", None
         for folder, rows in groups.items():
@@ -102,7 +111,6 @@ class FolderBuckets:
                 yield folder, partial(getitem, rows, slice(start, start + BATCH_RECORDS))
 
     def _of_columns(self, batches: Iterable[Any]) -> Iterator[tuple[str, _Stored | None]]:
-        pa = arrow()
         table = pa.concat_tables([batch.table for batch in batches])
         self._check(table.schema.names)
         keys = table.select(self._keys).unify_dictionaries()

@@ -153,11 +153,16 @@ class SaveNode(TableReader[StagedFile]):
             self._writer.name_of(split.index),
             partial(self._writer.write, task=task, source_schemas=self.source_schemas),
         )
-        async with aclosing(task.open(self.parent, split, any_form=True)) as batches:
+        output = self._writer.output_format
+        if isinstance(output, TableOutputFormat):
+            incoming = self.rows(split, task, output.is_columnar)
+        else:
+            incoming = task.open(self.parent, split, any_form=True)
+        async with aclosing(incoming) as batches:
             if not self._keys:
                 yield [await self._marked(file) for file in await write(name, batches)]
                 return
-            buckets = FolderBuckets(self._keys, task)
+            buckets = FolderBuckets(self._keys, task, keeps_misread=not isinstance(output, TableOutputFormat))
             await buckets.fill(batches)
         for folder, by_types in buckets.folder_rows.items():
             async with aclosing(buckets.rows_of(folder)) as rows:

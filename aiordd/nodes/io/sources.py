@@ -6,13 +6,16 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from aiordd.core.batches.arrays import from_numpy, load_arrow, np
 from aiordd.core.batches.columns import Columns
 from aiordd.core.batches.refill import all_records
 from aiordd.core.batches.streams import BATCH_RECORDS, Batches
+from aiordd.core.batches.vector import Vector
 from aiordd.core.builtin_node import BuiltinNode
 from aiordd.core.dependency import OneToOneDependency
 from aiordd.core.node_state import Partition, numbered
 from aiordd.core.pacing import SLICE
+from aiordd.core.scan import WORTH_COLUMNS, Scan
 from aiordd.core.task import TaskContext
 from aiordd.storage.codec import Framer, decode
 
@@ -41,19 +44,34 @@ class Range(BuiltinNode[int]):
     def __init__(self, numbers: range, count: int) -> None:
         self.numbers = numbers
         self.count = count
+        # A Python loop takes about as long for a number as for a byte of text.
+        self.takes_scans = (
+            max(abs(numbers.start), abs(numbers.stop), abs(numbers.step)) < 2**62
+            and len(numbers) >= WORTH_COLUMNS
+        )
 
     async def get_partitions(self) -> Sequence[Partition]:
         return numbered(self.count)
+
+    def on_columns(self, scan: Scan, inputs: Sequence[bool]) -> bool:
+        return bool(self.takes_scans and scan.as_columns)
 
     def estimated_size(self, parents: Sequence[int]) -> int:
         return len(self.numbers) * _RECORD_BYTES
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[int]:
         numbers = self.numbers[_share(len(self.numbers), split.index, self.count)]
-        for start in range(0, len(numbers), 4 * BATCH_RECORDS):
-            batch = numbers[start : start + 4 * BATCH_RECORDS]
+        size = 4 * BATCH_RECORDS
+        if in_columns := self.on_columns(self.scan, ()):
+            size *= 4
+            await load_arrow()
+        for start in range(0, len(numbers), size):
+            batch = numbers[start : start + size]
             task.metrics.records_read += len(batch)
-            yield batch
+            task.reading(self, split).made = (start + len(batch)) / len(numbers)
+            yield (
+                Vector(from_numpy(batch.start + batch.step * np.arange(len(batch)))) if in_columns else batch
+            )
 
 
 class _Frames(BuiltinNode[bytes]):
@@ -66,31 +84,37 @@ class _Frames(BuiltinNode[bytes]):
         self.records = records
         self.count = count
         self._frames: list[list[bytes]] = [[] for _ in range(count)]
-        self._pickled = [0] * count
+        # For each partition: 0, and how many of its records lie before the end of each frame.
+        self._ends = [[0] for _ in range(count)]
         self._framer = Framer(seconds=SLICE / 2)
 
     async def get_partitions(self) -> Sequence[Partition]:
         return numbered(self.count)
 
     def estimated_size(self, parents: Sequence[int]) -> int:
-        return len(self.records) * _RECORD_BYTES
+        return (
+            self.records.table.nbytes
+            if isinstance(self.records, Columns)
+            else len(self.records) * _RECORD_BYTES
+        )
 
     def frame(self, index: int, position: int) -> bytes | None:
-        frames = self._frames[index]
+        frames, ends = self._frames[index], self._ends[index]
         if position == len(frames):
             share = _share(len(self.records), index, self.count)
-            start = share.start + self._pickled[index]
+            start = share.start + ends[-1]
             if start == share.stop:
                 return None
             frame, count = next(self._framer.frames(self.records[start : min(share.stop, start + 8192)]))
             frames.append(frame)
-            self._pickled[index] += count
+            ends.append(ends[-1] + count)
         return frames[position]
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[bytes]:
-        position = 0
+        position, share = 0, _share(len(self.records), split.index, self.count)
         while (frame := self.frame(split.index, position)) is not None:
             position += 1
+            task.reading(self, split).made = self._ends[split.index][position] / (share.stop - share.start)
             yield [frame]
 
 
@@ -127,7 +151,8 @@ class Collection(BuiltinNode[T]):
             return batch
 
         if isinstance(split, _SmallPartition):
-            for frame in split.frames:
+            for position, frame in enumerate(split.frames, 1):
+                task.reading(self, split).made = position / len(split.frames)
                 yield records(frame)
             return
         async with aclosing(self.source.batches(split, task)) as batches:
@@ -161,3 +186,9 @@ class Generators(BuiltinNode[T]):
                 "it must return an async generator, as an `async def` with `yield` does"
             )
         return records
+
+    async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[T]:
+        async with aclosing(super().compute_batches(split, task)) as batches:
+            async for batch in batches:
+                task.metrics.records_read += len(batch)
+                yield batch

@@ -5,14 +5,17 @@ from contextlib import aclosing
 from itertools import groupby
 from typing import Any, TypeVar
 
-from aiordd.core.batches.columns import Columns, arrow, is_table
+from aiordd.core.batches.arrays import pa
+from aiordd.core.batches.columns import Columns, is_table
 from aiordd.core.batches.streams import Batches
-from aiordd.core.builtin_node import FirstPass
+from aiordd.core.batches.vector import Vector
+from aiordd.core.builtin_node import FirstPass, scanned
 from aiordd.core.lineage import parents_first
 from aiordd.core.node import Node
 from aiordd.core.node_state import Partition
+from aiordd.core.scan import Scan
 from aiordd.core.task import TaskContext
-from aiordd.formats.arrow.conversion import table_of
+from aiordd.formats.arrow.conversion import as_table_rows, table_of
 from aiordd.formats.arrow.schemas import concatenated, known_types, packed
 from aiordd.nodes.io.sources import Collection
 from aiordd.nodes.unary import Unary, beside
@@ -36,6 +39,9 @@ class ArrowCollection(Collection[Any], TypedSource):
         super().__init__(rows, count)
         self.schemas = [packed(rows.table.schema)]
 
+    def on_columns(self, scan: Scan, inputs: Sequence[bool]) -> bool:
+        return True
+
 
 class TableReader(Unary[T]):
     """Makes tables of its parent's batches. Rows that a step has only selected keep their source's types."""
@@ -54,11 +60,21 @@ class TableReader(Unary[T]):
         found = (schema for source in self._sources for schema in source.schemas or ())
         return self._schemas or list(dict.fromkeys(found))
 
+    async def rows(self, split: Partition, task: TaskContext, as_columns: bool = True) -> Batches[Any]:
+        """`Columns`, or else plain sequences of records."""
+        parent = scanned(self.parent, Scan(as_columns=True)) if as_columns and task.optimize else self.parent
+        async with aclosing(task.open(parent, split, any_form=True)) as batches:
+            async for batch in batches:
+                if type(batch) is Vector:
+                    batch = as_table_rows(batch, known_types(*self.source_schemas))
+                for rows in batch.as_lists() if type(batch) is Vector else [batch]:
+                    yield rows
+
     async def tables(
         self, split: Partition, task: TaskContext, schema: Any = None
     ) -> AsyncGenerator[Any, None]:
         known = known_types(*self.source_schemas)
-        async with aclosing(task.open(self.parent, split, any_form=True)) as batches:
+        async with aclosing(self.rows(split, task)) as batches:
             async for batch in batches:
                 yield table_of(batch, schema, known)
 
@@ -84,6 +100,8 @@ class Tables(TableReader[Columns]):
 class RecordBatches(TableReader[Any]):
     """Each record is a `pyarrow.RecordBatch` of `size` rows; a partition's last may be shorter."""
 
+    mixes_files = True
+
     def __init__(self, parent: Node[Any], size: int) -> None:
         super().__init__(parent, beside(parent))
         self.size = size
@@ -96,17 +114,17 @@ class RecordBatches(TableReader[Any]):
                 if (rows := rows + table.num_rows) >= self.size:
                     joined, whole = concatenated(pending), rows - rows % self.size
                     yield [
-                        _in_one_piece(joined.slice(start, self.size)) for start in range(0, whole, self.size)
+                        in_one_piece(joined.slice(start, self.size)) for start in range(0, whole, self.size)
                     ]
                     pending, rows = [joined.slice(whole)], rows - whole
         if rows:
-            yield [_in_one_piece(concatenated(pending))]
+            yield [in_one_piece(concatenated(pending))]
 
 
-def _in_one_piece(table: Any) -> Any:
+def in_one_piece(table: Any) -> Any:
     """A copy, since a slice would take the whole of its table along to another process."""
-    columns = [arrow().concat_arrays(column.chunks) for column in table.columns]
-    return arrow().RecordBatch.from_arrays(columns, schema=table.schema)
+    columns = [pa.concat_arrays(column.chunks) for column in table.columns]
+    return pa.RecordBatch.from_arrays(columns, schema=table.schema)
 
 
 class Unpacked(Unary[Any]):
@@ -115,6 +133,9 @@ class Unpacked(Unary[Any]):
     def __init__(self, parent: Node[Any], any_table: bool) -> None:
         super().__init__(parent, on=beside(parent))
         self.any_table = any_table
+
+    def on_columns(self, scan: Scan, inputs: Sequence[bool]) -> bool:
+        return self.any_table
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Any]:
         def holds_rows(record: Any) -> bool:

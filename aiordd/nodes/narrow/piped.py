@@ -40,6 +40,8 @@ def _kill_tree(process: Any) -> None:
 class Piped(Unary[str]):
     """Runs one process for each partition, and owns the tasks that feed it and read its stderr."""
 
+    mixes_files = True
+
     def __init__(
         self, parent: Node[Any], command: str | Sequence[str], env: Mapping[str, str] | None, check: bool
     ) -> None:

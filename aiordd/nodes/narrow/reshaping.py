@@ -5,18 +5,23 @@ from contextlib import aclosing
 from itertools import accumulate
 from typing import Any
 
+from aiordd.core.batches.arrays import from_numpy, np, tuple_of
 from aiordd.core.batches.streams import Batches
+from aiordd.core.batches.vector import Vector
 from aiordd.core.builtin_node import FirstPass
 from aiordd.core.errors import other_records
 from aiordd.core.node import Node
 from aiordd.core.node_state import Partition
 from aiordd.core.task import TaskContext
 from aiordd.nodes.io.cache import Snapshot
+from aiordd.nodes.narrow.steps import records_of
 from aiordd.nodes.unary import Unary, beside
 
 
 class Chunks(Unary[list[Any]]):
     """Lists of `size` records, and a shorter one at the end. With no size, one list for the partition."""
+
+    mixes_files = True
 
     def __init__(self, parent: Node[Any], size: int | None) -> None:
         super().__init__(parent, on=beside(parent))
@@ -38,12 +43,16 @@ class Chunks(Unary[list[Any]]):
 
 
 class Count(Unary[int]):
-    def __init__(self, parent: Node[Any]) -> None:
+    fuses = True
+
+    def __init__(self, parent: Node[Any], *, by_partition: bool = True) -> None:
         super().__init__(parent, on=beside(parent))
+        # False if only the sum of the counts is wanted.
+        self.by_partition = by_partition
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[int]:
         total = 0
-        async with aclosing(task.open(self.parent, split, any_form=True)) as batches:
+        async with aclosing(records_of(self.parent, split, task, counts=True)) as batches:
             async for batch in batches:
                 total += len(batch)
         yield [total]
@@ -51,6 +60,8 @@ class Count(Unary[int]):
 
 class Numbered(Unary[tuple[Any, int]]):
     """Pairs each record with its index, or with an id that needs no job."""
+
+    passes_columns = True
 
     def __init__(self, parent: Node[Any], *, consecutive: bool) -> None:
         # The records that were counted must be the records that are numbered.
@@ -81,11 +92,16 @@ class Numbered(Unary[tuple[Any, int]]):
         number = self.starts[split.index]
         counted = self.consecutive and split.index + 1 < len(self.starts)
         end = self.starts[split.index + 1] if counted else None
-        async with self.read(split, task) as batches:
+        async with self.read_with_vectors(split, task) as batches:
             async for batch in batches:
                 numbers = range(number, number := number + len(batch) * self.stride, self.stride)
                 if end is not None and number > end:
                     break
-                yield list(zip(batch, numbers, strict=True))
+                if isinstance(batch, Vector):
+                    yield Vector(
+                        tuple_of([batch.array, from_numpy(np.arange(numbers.start, number, self.stride))])
+                    )
+                else:
+                    yield list(zip(batch, numbers, strict=True))
         if end not in (None, number):
             raise other_records("zip_with_index")

@@ -10,6 +10,7 @@ from typing import Any
 from aiordd.core.batches.pairs import as_pair
 from aiordd.core.batches.sharing import shared
 from aiordd.core.batches.streams import Batches
+from aiordd.core.batches.vector import picked
 from aiordd.core.builtin_node import traits
 from aiordd.core.keys import dict_keys
 from aiordd.core.node import Node
@@ -58,15 +59,17 @@ class _Sample(Unary[Any]):
 class Band(_Sample):
     """Keeps the records whose draw is from `low` up to `high`. Bands of one seed do not overlap."""
 
+    passes_columns = True
+
     def __init__(self, parent: Node[Any], low: float, high: float, seed: int) -> None:
         super().__init__(parent, seed)
         self.low, self.high = low, high
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Any]:
         draw, low, high = generator(self.seed, split.index).random, self.low, self.high
-        async with self.read(split, task) as batches:
+        async with self.read_with_vectors(split, task) as batches:
             async for batch in batches:
-                yield [record for record in batch if low <= draw() < high]
+                yield picked(batch, [n for n in range(len(batch)) if low <= draw() < high])
 
 
 class Resample(_Sample):
@@ -82,14 +85,14 @@ class Resample(_Sample):
         gap = generator(self.seed, split.index).expovariate
         position = gap(self.mean)
         seen = 0
-        async with self.read(split, task) as batches:
+        async with self.read_with_vectors(split, task) as batches:
             async for batch in batches:
                 chosen = []
                 while position < seen + len(batch):
-                    chosen.append(batch[int(position) - seen])
+                    chosen.append(int(position) - seen)
                     position += gap(self.mean)
                 seen += len(batch)
-                yield shared(chosen)
+                yield shared(list(picked(batch, chosen)))
 
 
 class SampleByKey(_Sample):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from aiordd.core.batches.streams import Batches
-from aiordd.core.builtin_node import BuiltinNode
+from aiordd.core.builtin_node import BuiltinNode, scanned, traits
 from aiordd.core.dependency import NarrowDependency, RangeDependency
 from aiordd.core.lineage import partitions_of
 from aiordd.core.node import Dependency, Node
@@ -24,6 +24,8 @@ class _UnionPartition(Partition):
 
 
 class Union(BuiltinNode[Any]):
+    passes_columns = True
+
     def __init__(self, parents: Sequence[Node[Any]]) -> None:
         self._parents = parents
         self._chain: int = 1 + max((p._chain for p in parents if isinstance(p, Union)), default=0)
@@ -53,14 +55,16 @@ class Union(BuiltinNode[Any]):
         for link in self.dependencies:
             link.out_start, link.length = len(partitions), len(await link.parent.get_partitions())
             partitions += [_UnionPartition(link.out_start + offset, link) for offset in range(link.length)]
+        self.takes_scans = any(traits(link.parent).takes_scans for link in self.dependencies)
         return partitions
 
     def compute_batches(self, split: _UnionPartition, task: TaskContext) -> Batches[Any]:
         link = split.dependency
-        return task.open(link.parent, Partition(split.index - link.out_start), any_form=True)
+        parent = scanned(link.parent, self.scan) if traits(link.parent).takes_scans else link.parent
+        return task.open(parent, Partition(split.index - link.out_start), any_form=True)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"node_state": self.node_state}
+        return {"node_state": self.node_state, "takes_scans": self.takes_scans}
 
 
 class _RunDependency(NarrowDependency):
@@ -75,8 +79,17 @@ class _RunDependency(NarrowDependency):
         return range(index * self.total // self.count, (index + 1) * self.total // self.count)
 
 
+class _WholeDependency(_RunDependency):
+    overlaps = True
+
+    def get_parents(self, index: int) -> Sequence[int]:
+        return range(self.total)
+
+
 class Coalesce(BuiltinNode[Any]):
     """Joins neighbouring partitions, and so keeps the order."""
+
+    passes_columns = True
 
     def __init__(self, parent: Node[Any], count: int) -> None:
         self.link = _RunDependency(parent, count)
@@ -95,3 +108,12 @@ class Coalesce(BuiltinNode[Any]):
             async with aclosing(task.open(self.link.parent, Partition(index), any_form=True)) as batches:
                 async for batch in batches:
                     yield batch
+
+
+def regrouped(parent: Node[Any], count: int, *, whole: bool) -> Coalesce:
+    """Exactly `count` partitions of a listed parent: each a run of its own, or with `whole`, all of them."""
+    node = Coalesce(parent, count)
+    node.link = (_WholeDependency if whole else _RunDependency)(parent, count)
+    node.dependencies, node.link.total, node.on = [node.link], len(partitions_of(parent)), "workers"
+    node.node_state.partitions = numbered(count)
+    return node

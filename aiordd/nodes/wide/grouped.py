@@ -2,26 +2,31 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from aiordd.core.batches.pairs import Pairs
 from aiordd.core.batches.streams import Batches
+from aiordd.core.batches.vector import Vector
 from aiordd.core.builtin_node import BuiltinNode
-from aiordd.core.dependency import ShuffleDependency
+from aiordd.core.dependency import OneToOneDependency, ShuffleDependency
+from aiordd.core.lineage import partitions_of
 from aiordd.core.node import Dependency
 from aiordd.core.node_state import Partition, numbered
-from aiordd.core.partitioner import Partitioner
+from aiordd.core.partitioner import HashPartitioner, Partitioner
+from aiordd.core.scan import WORTH_COLUMNS, Scan
 from aiordd.core.task import TaskContext
+from aiordd.nodes.io.cache import Snapshot
+from aiordd.nodes.narrow.union import regrouped
 from aiordd.nodes.wide.map_side import pairs_of, promise_of
-from aiordd.shuffle.aggregate import aggregate
+from aiordd.shuffle import reader
 from aiordd.shuffle.encoding import read_pairs
 from aiordd.shuffle.join import Join
-from aiordd.shuffle.tables import GroupTable
 from aiordd.storage.workspace import Workspace
 
-PairBatches = AsyncGenerator[Pairs, None]
+PairBatches = AsyncGenerator[Pairs | Vector, None]
+
+# In bytes of input.
+_SMALL_SIDE, _LEAST_RATIO = 4 * 2**20, 8
 
 
 class Grouped(BuiltinNode[tuple[Any, Any]]):
@@ -38,6 +43,9 @@ class Grouped(BuiltinNode[tuple[Any, Any]]):
     async def get_partitions(self) -> Sequence[Partition]:
         return numbered(self.count)
 
+    def on_columns(self, scan: Scan, inputs: Sequence[bool]) -> bool:
+        return any(inputs[:1])
+
     def _side(self, side: int, split: Partition, segment: int, task: TaskContext) -> PairBatches:
         link = self.dependencies[side]
         if isinstance(link, ShuffleDependency):
@@ -45,12 +53,7 @@ class Grouped(BuiltinNode[tuple[Any, Any]]):
         return pairs_of(link.parent, split, task, promise=self.promises[side])
 
     def _segment(self, sides: list[PairBatches], task: TaskContext) -> Batches[tuple[Any, Any]]:
-        async def in_turn() -> PairBatches:
-            for side, incoming in enumerate(sides):
-                async for pairs in incoming:
-                    yield replace(pairs, side=side)
-
-        return aggregate(task.own(in_turn()), partial(GroupTable, len(sides)), task)
+        return reader.group(sides, task)
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[tuple[Any, Any]]:
         link = self.dependencies[0]
@@ -73,5 +76,34 @@ class Joined(Grouped):
         super().__init__(links, partitioner)
         self.join = join
 
+    async def get_partitions(self) -> Sequence[Partition]:
+        link, other = self.dependencies
+        large, small = link.parent.node_state.size, other.parent.node_state.size
+        is_plain = (
+            isinstance(link, ShuffleDependency)
+            and link.serializer is None
+            and link.partitioner == HashPartitioner(self.count)
+        )
+        # Each partition reads all of the small side.
+        pays = (
+            0 < small <= _SMALL_SIDE
+            and large >= WORTH_COLUMNS
+            and small * max(self.count, _LEAST_RATIO) <= large
+        )
+        if is_plain and pays and not self.join.keeps_right:
+            kept = Snapshot(other.parent)
+            kept.node_state.level, kept.node_state.partitions = "disk", partitions_of(other.parent)
+            sides = regrouped(link.parent, self.count, whole=False), regrouped(kept, self.count, whole=True)
+            for node in (kept, *sides):
+                node.node_state.origin = self.node_state.origin
+            self.unshuffled = list(map(OneToOneDependency, sides))
+        return numbered(self.count)
+
+    def compute_batches(self, split: Partition, task: TaskContext) -> Batches[tuple[Any, Any]]:
+        link = self.dependencies[0]
+        if isinstance(link, ShuffleDependency) and (link.id, split.index) not in Workspace.of(task).segments:
+            return self._segment([task.own(pairs_of(it.parent, split, task)) for it in self.unshuffled], task)
+        return super().compute_batches(split, task)
+
     def _segment(self, sides: list[PairBatches], task: TaskContext) -> Batches[tuple[Any, Any]]:
-        return self.join.rows(sides[0], sides[1], task)
+        return reader.join(sides[0], sides[1], self.join, task)

@@ -1,7 +1,6 @@
 """The small functions from which the keyed and set operations are put together."""
 
-import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 Groups = tuple[Sequence[Any], Sequence[Any]]
@@ -29,14 +28,3 @@ def only_left(groups: Groups) -> Sequence[Any]:
 
 def in_both(row: tuple[Any, Groups]) -> bool:
     return len(row[1][0]) > 0 and len(row[1][1]) > 0
-
-
-def starting_from(zero: Any, add: Callable[[Any, Any], Any]) -> Callable[[Any], Any]:
-    """A function that adds a value to a fresh copy of `zero`."""
-    kept = copy.deepcopy(zero)
-    if kept is zero:
-        return lambda value: add(kept, value)
-    if type(kept) in (list, set, dict) and not kept:
-        empty = type(kept)
-        return lambda value: add(empty(), value)
-    return lambda value: add(copy.deepcopy(kept), value)

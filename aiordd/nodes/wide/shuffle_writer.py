@@ -5,6 +5,7 @@ from typing import Any
 
 from aiordd.compiler.fused_loop import Sink
 from aiordd.core.batches.streams import Batches
+from aiordd.core.batches.vector import Vector
 from aiordd.core.dependency import ShuffleDependency
 from aiordd.core.node import Node
 from aiordd.core.node_state import Partition
@@ -15,6 +16,7 @@ from aiordd.nodes.unary import Unary
 from aiordd.nodes.wide.map_side import combined_pairs
 from aiordd.nodes.wide.packed import unpacked
 from aiordd.shuffle.bucket_writer import BucketWriter
+from aiordd.shuffle.columns.partitioning import ColumnPartitioner
 from aiordd.shuffle.encoding import encoder
 from aiordd.shuffle.partitioning import ShufflePartitioner, SkipAggregationProbe
 from aiordd.storage.blocks import MapStatus
@@ -23,6 +25,9 @@ from aiordd.storage.workspace import Workspace
 
 class ShuffleWriter(Unary[MapStatus]):
     """Its one record is the block that it wrote. It reads `packed`, if given, for the shuffle's parent."""
+
+    # For its stage, whenever that is planned: all its blocks must come from the same placement.
+    unplaced: frozenset[int] = frozenset()
 
     def __init__(
         self, dependency: ShuffleDependency, segmenter: Partitioner, packed: Node[Any] | None
@@ -35,35 +40,50 @@ class ShuffleWriter(Unary[MapStatus]):
         self.serializer = dependency.serializer
 
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[MapStatus]:
-        count = self.target.num_partitions
-        with Workspace.of(task).create_output(count) as block:
+        count, workspace = self.target.num_partitions, Workspace.of(task)
+        with workspace.create_output(count) as block:
 
             def write(segment: int, frame: bytes, records: int) -> None:
                 block.write(segment, frame)
-                Workspace.of(task).cuts[segment].append(records)
                 task.metrics.records_written += records
                 task.metrics.bytes_written += len(frame)
 
-            scatter = BucketWriter(
-                count, 2, write, task, encoder(self.serializer), Workspace.of(task).earlier_cuts
+            def write_rows(segment: int, frame: bytes, records: int) -> None:
+                """Only these frames are cut by the clock, and so must be remembered."""
+                workspace.cuts[segment].append(records)
+                write(segment, frame, records)
+
+            buckets = BucketWriter(
+                count, 2, write_rows, task, encoder(self.serializer), workspace.earlier_cuts
             )
-            await self._partition(ShufflePartitioner(scatter, self.target, task), split, task)
-            await scatter.finish()
-            output = Workspace.of(task).finish_output(block)
+            rows = ShufflePartitioner(buckets, self.target, task)
+            columns = ColumnPartitioner(rows, write, task, takes_arrays=self.serializer is None)
+            await self._partition(rows, columns, split, task)
+            await columns.flush()
+            await buckets.finish()
+            output = workspace.finish_output(block)
         yield [output]
 
-    async def _partition(self, partitioner: ShufflePartitioner, split: Partition, task: TaskContext) -> None:
+    async def _partition(
+        self, rows: ShufflePartitioner, columns: ColumnPartitioner, split: Partition, task: TaskContext
+    ) -> None:
         if self.reads_packed:
             incoming = unpacked(self.parent, self.serializer, split, task)
         elif (aggregator := self.aggregator) is not None:
             # A lone value can stand for a combined one only if nothing has to be made of it first.
-            probe = SkipAggregationProbe(partitioner, task) if aggregator.create_combiner is None else None
+            probe = SkipAggregationProbe(rows, task) if aggregator.create_combiner is None else None
             incoming = combined_pairs(self.parent, aggregator, split, task, probe)
         else:
-            async with aclosing(feed(self.parent, split, task, Sink("buckets", partitioner))) as slices:
+            async with aclosing(
+                feed(self.parent, split, task, Sink("buckets", rows, columns=columns))
+            ) as slices:
                 async for _ in slices:
-                    await partitioner.catch_up()
+                    await rows.catch_up()
             return
         async with aclosing(incoming):
-            async for pairs in incoming:
-                await partitioner.add(pairs)
+            async for batch in incoming:
+                if isinstance(batch, Vector):
+                    await columns.take(batch.array)
+                else:
+                    await columns.flush()
+                    await rows.add(batch)

@@ -50,4 +50,6 @@ def _writers(layout: ShuffleLayout, origin: CallSite) -> ShufflePlan:
         sample = added(KeySample(source, segmenter.key), origin)
     if layout.partitioning_tasks:
         source = added(Coalesce(source or added(Packed(shuffle), origin), layout.partitioning_tasks), origin)
-    return ShufflePlan(layout, added(ShuffleWriter(shuffle, segmenter, source), origin), segmenter, sample)
+    writer = added(ShuffleWriter(shuffle, segmenter, source), origin)
+    writer.unplaced = layout.unplaced if source is None else frozenset()
+    return ShufflePlan(layout, writer, segmenter, sample)

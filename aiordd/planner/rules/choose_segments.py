@@ -12,6 +12,8 @@ from aiordd.core.partitioner import HashPartitioner, RangePartitioner
 from aiordd.planner.plan import PhysicalPlan, ShuffleLayout, partition_count
 
 _INPUT_BYTES_PER_SEGMENT = 256 * 1024
+# Arrays are denser than Python's objects, and each segment costs a few dozen calls of kernels.
+_DENSER_IN_COLUMNS = 4
 # Each map task writes a frame to each segment.
 _INPUT_BYTES_PER_FRAME = 2048
 _MOST_SEGMENTS = 256
@@ -27,6 +29,7 @@ def choose_segments(plan: PhysicalPlan) -> PhysicalPlan:
         ]
         if layouts and layouts[0] is not None and None not in layouts and _can_be_cut(layouts[0]):
             size = sum(link.parent.node_state.size for link in links)
+            size //= _DENSER_IN_COLUMNS if node.node_state.id in plan.columnar else 1
             maps = sum(partition_count(link.parent) or 0 for link in links)
             worthwhile = min(
                 size // max(_INPUT_BYTES_PER_SEGMENT, maps * _INPUT_BYTES_PER_FRAME), _MOST_SEGMENTS

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from aiordd.core.builtin_node import traits
 from aiordd.core.dependency import ShuffleDependency
 from aiordd.core.lineage import dependencies_of, parents_first
 from aiordd.core.node import Dependency, Node
@@ -30,7 +31,9 @@ def skip_finished(plan: PhysicalPlan) -> PhysicalPlan:
     def parents(node: Node[Any]) -> list[Node[Any]]:
         state = node.node_state
         is_cached = state.stored and is_whole(node)
-        links[state.id] = [] if is_cached else [d for d in dependencies_of(node) if must_run(d)]
+        links[state.id] = (
+            [] if is_cached else [*filter(must_run, dependencies_of(node)), *traits(node).unshuffled]
+        )
         return [link.parent for link in links[state.id]]
 
     nodes = tuple(parents_first(plan.root, parents))

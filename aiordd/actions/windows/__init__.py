@@ -1,0 +1,1 @@
+"""A feed: the job that reads a source, and closes its windows."""

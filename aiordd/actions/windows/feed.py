@@ -1,0 +1,203 @@
+"""Reads a source's partitions together, and hands over each window when it has closed."""
+
+import asyncio
+import inspect
+from collections import deque
+from collections.abc import Callable, Sequence
+from time import time_ns
+from typing import Any, NamedTuple
+
+from aiordd.actions.windows.panes import Panes
+from aiordd.actions.windows.watermarks import Watermarks
+from aiordd.core.builtin_node import traits
+from aiordd.core.errors import DataLostError, as_failure, attach_call_site
+from aiordd.core.lifetimes import finish, stop
+from aiordd.core.node import Node
+from aiordd.driver.action import Action
+from aiordd.driver.active_jobs import Accept, Outlet, StreamJob
+from aiordd.driver.scope import ActionScope
+from aiordd.driver.task_attempt import AttemptContext
+from aiordd.driver.task_spec import TaskSpec
+from aiordd.nodes.io.files import SplitsNode
+from aiordd.nodes.windows.assign import Assigned, AssignWindows
+from aiordd.nodes.windows.records import WindowRecords
+from aiordd.nodes.windows.times import FOREVER, SECOND, TimeKind, as_kind, mixed_kinds
+from aiordd.planner.plan import PhysicalStage, StageKind
+from aiordd.scheduler.graph import TaskRequirements
+from aiordd.storage.codec import decode
+from aiordd.watching.info import FeedInfo
+
+_MOST_WAITING = 32
+
+
+class FeedOptions(NamedTuple):
+    idle: int
+    on_late: Callable[[Any], object] | None
+    # Makes what the reader gets from a window's start, end and records.
+    wrap: Callable[[Any, Any, Node[Any]], Any]
+
+
+class _FeedJob(StreamJob):
+    """Any partition may be endless, so all run at once. Only those that read files take turns."""
+
+    def __init__(self, scope: ActionScope, stage: PhysicalStage, outlet: Outlet) -> None:
+        super().__init__(scope, stage, range(stage.partitions or 0), outlet, ordered=False)
+        self._reading_files: set[int] = set()
+        self._offering: set[int] = set()
+
+    def may_be_quiet(self, partition: int) -> bool:
+        return partition not in self._reading_files and partition not in self._offering
+
+    def receiver(self, attempt: AttemptContext) -> Accept:
+        accept, partition = super().receiver(attempt), attempt.partition_id
+
+        async def offer(batch: Sequence[Any]) -> None:
+            self._offering.add(partition)
+            await accept(batch)
+            self._offering.discard(partition)
+
+        return offer
+
+    def task_spec(self, stage_id: int, kind: StageKind, last: Node[Any], index: int) -> TaskRequirements:
+        spec = super().task_spec(stage_id, kind, last, index)
+        if kind == "result":
+            assert isinstance(spec, TaskSpec)
+            nodes = [traits(node) for node in spec.nodes.values()]
+            subscribes = any(inspect.isasyncgenfunction(node.function) for node in nodes)
+            if not subscribes and any(isinstance(node, SplitsNode) for node in nodes):
+                self._reading_files.add(index)
+            else:
+                spec.endless = not any(node.max_width for node in nodes)
+        return spec
+
+    def retract(self, partition: int) -> None:
+        if partition in self._passed:
+            self.abort(DataLostError(f"a fault undid partition {partition} of the feed; start it again"))
+
+
+class Feed:
+    """One task does all of a feed's work in turn, so whenever it waits, the sources soon do too."""
+
+    def __init__(self, action: Action, node: AssignWindows, outlet: Outlet, options: FeedOptions) -> None:
+        self._action, self._node, self._outlet, self._options = action, node, outlet, options
+        self._windowing, self._by_arrival = node.windowing, node.function is None
+        self._panes = Panes(action.env)
+        self._kind: TimeKind | None = None
+        self._watermark = -FOREVER
+        self._first_open = self._windowing.first_open(-FOREVER)
+        # Of the windows that were last put in the outlet.
+        self._sizes: deque[int] = deque(maxlen=_MOST_WAITING)
+        self._info = FeedInfo(node.windowing.size / SECOND, node.windowing.every / SECOND)
+        assert action.scope.watch is not None
+        self._id = action.scope.watch.feed_started(self._info)
+
+    async def run(self) -> None:
+        self._action.expect(may_stop_early=True)
+        inlet, scope = Outlet(), self._action.scope
+        job = _FeedJob(scope, await self._action.plan(self._node), inlet)
+        scope.stalls.is_wanted = lambda: inlet.is_asked
+        self._watermarks = Watermarks(len(job.partitions), self._options.idle, job.may_be_quiet)
+        self._info._waiting = self._outlet.batches.__len__
+        reading = asyncio.create_task(job.run())
+        reading.add_done_callback(inlet.notify)
+        try:
+            while inlet.batches or not reading.done():
+                if inlet.batches:
+                    inlet.notify()
+                    for assigned in inlet.batches.popleft():
+                        await self._add(assigned)
+                        await scope.env.pacer.pause()
+                else:
+                    await self._wait_for(inlet)
+                self._watermarks.tick()
+                await self._advance()
+            reading.result()
+            await self._close_up_to(self._windowing.first_open(8 * FOREVER))
+        finally:
+            self._info._waiting = int
+            self._panes.clear()  # A failure's traceback holds this feed.
+            reading.add_done_callback(lambda _: job.close())
+            await finish(stop(reading))
+
+    async def _wait_for(self, inlet: Outlet) -> None:
+        wait = self._watermarks.interval
+        if self._by_arrival and (window := self._panes.next_window) is not None:
+            wait = min(wait, self._windowing.end(window) - time_ns() // 1000)
+        timer = asyncio.get_running_loop().call_later(wait / SECOND, inlet.notify)
+        try:
+            await inlet.ask()
+        finally:
+            timer.cancel()
+
+    async def _add(self, assigned: Assigned) -> None:
+        partition, newest, kind, first, last, frame, records = assigned
+        windowing = self._windowing
+        self._watermarks.report(partition, newest)
+        if not records:
+            return
+        if kind != (known := self._kind or kind):
+            raise mixed_kinds(known, kind, self._node.node_state.origin)
+        self._kind = kind
+        self._info.records += records
+        if self._by_arrival:
+            await self._advance()
+            first, last = windowing.first(self._watermark), windowing.last(self._watermark)
+        elif windowing.first_open(newest) > self._first_open:
+            await self._advance()
+        if first < self._first_open and first <= last:
+            await self._late(assigned)
+            first = self._first_open
+        if first <= last:
+            await self._panes.add(first, last, partition, frame)
+
+    async def _late(self, assigned: Assigned) -> None:
+        self._info.late += assigned.records
+        origin, on_late = self._node.node_state.origin, self._options.on_late
+        try:
+            if on_late is None:
+                end = self._windowing.end(assigned.first)
+                raise ValueError(
+                    f"a record came late to {origin}: the feed was {(self._watermark - end) / SECOND:g} s "
+                    f"past {as_kind(end, assigned.kind)}, the end of its window. Raise lateness= (or idle=, "
+                    "if its partition had been quiet), or pass on_late= to take such records."
+                )
+            for record in decode(assigned.frame):
+                if inspect.isawaitable(outcome := on_late(record)):
+                    await outcome
+                await self._action.env.pacer.pause()
+        except Exception as error:
+            failure = as_failure(error)
+            attach_call_site(failure, origin, assigned.partition, None)
+            raise failure from failure.__cause__
+
+    async def _advance(self) -> None:
+        reached = time_ns() // 1000 if self._by_arrival else self._watermarks.current()
+        if reached > self._watermark and self._kind is not None:
+            self._watermark = reached
+            if reached < FOREVER:
+                self._info.watermark = reached / SECOND
+            await self._close_up_to(self._windowing.first_open(reached))
+
+    async def _close_up_to(self, first_open: int) -> None:
+        self._first_open = first_open
+        env, waiting = self._action.env, self._outlet.batches
+        while (window := self._panes.next_window) is not None and window < first_open:
+            while waiting and (
+                len(waiting) >= _MOST_WAITING or sum([*self._sizes][-len(waiting) :]) > env.settings.memory
+            ):
+                await self._outlet.changed()
+            await self._hand_over(window)
+            await env.pacer.pause()
+
+    async def _hand_over(self, window: int) -> None:
+        assert self._kind is not None
+        blocks = await self._panes.take(window)
+        records = WindowRecords(blocks, self._node.parent, self._id, self._action.env.default_parallelism)
+        records.node_state.origin = self._node.node_state.origin
+        start, end = self._windowing.start(window), self._windowing.end(window)
+        self._outlet.batches.append(
+            [self._options.wrap(as_kind(start, self._kind), as_kind(end, self._kind), records)]
+        )
+        self._outlet.notify()
+        self._sizes.append(records.size)
+        self._info.windows += 1

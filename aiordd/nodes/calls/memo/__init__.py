@@ -1,0 +1,1 @@
+"""Each finished call's result, kept on disk."""

@@ -1,0 +1,1 @@
+"""Assigning records to windows by their times, and reading a closed window."""

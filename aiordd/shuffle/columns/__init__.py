@@ -1,0 +1,1 @@
+"""Shuffles of pairs that are held as Arrow arrays. Each gives what its twin for rows would."""
