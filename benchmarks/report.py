@@ -8,7 +8,7 @@ from importlib import metadata
 
 import psutil
 
-PACKAGES = ["aiordd", "pyspark", "dask", "duckdb", "pyarrow", "streamable", "ray"]
+PACKAGES = ["aiordd", "pyspark", "dask", "duckdb", "pyarrow", "streamable", "ray", "bytewax"]
 FASTER_PEER = "faster peer"
 
 

@@ -61,6 +61,12 @@ def test_table_workloads_agree_with_duckdb(tmp_path):
     assert json.loads((tmp_path / "tables-small.json").read_text())["geometric_means"]["duckdb"]["of"] == 3
 
 
+def test_window_counts_agree_with_a_plain_loop(tmp_path):
+    finished = bench(tmp_path, "windows", "--engines=aiordd,loop", "--workloads=json_counts,many_windows")
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    assert json.loads((tmp_path / "windows-small.json").read_text())["geometric_means"]["loop"]["of"] == 1
+
+
 def test_slow_wrong_and_broken_rivals_are_reported(tmp_path):
     copy = tmp_path / "benchmarks"
     shutil.copytree(

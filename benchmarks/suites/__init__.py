@@ -4,12 +4,14 @@ from importlib import import_module
 
 MODULES = {
     "core": "core",
+    "sql": "sql",
     "shapes": "shapes",
     "latency": "latency",
     "operations": "operations",
     "async": "service",
     "files": "files",
     "tables": "tables",
+    "windows": "windows",
     "memory": "bounded",
     "watching": "watching",
     "scheduler": "scheduling",

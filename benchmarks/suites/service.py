@@ -1,9 +1,14 @@
 """Async steps, and what a service's loop feels while jobs run."""
 
 import asyncio
+import csv
+import io
+import os
+import shutil
 import time
+import zlib
 from contextlib import asynccontextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -49,6 +54,108 @@ def async_map(name, about, calls, delay):
 
     jobs = {"rdd": rdd, "streamable": streamable, "pool": pool}
     return Workload(name, [Count(calls)], jobs, about, answer=fingerprint, without={"pyspark": "none"})
+
+
+async def look_up(number):
+    await asyncio.sleep(0)
+    return {"id": number, "name": f"customer {number}", "score": number / 7}
+
+
+def with_memo(ctx, path, numbers):
+    import aiordd
+
+    return ctx.parallelize(numbers).map(look_up, memo=aiordd.Memo(path, "look-up"))
+
+
+@dataclass(frozen=True)
+class StoredMemo:
+    """A copy of a memo that has the results of that many negative numbers."""
+
+    keys: Count
+
+    def prepare(self, setting):
+        count = self.keys.prepare(setting)
+        if not (original := setting.cache / f"memo-{count}.db").exists():
+            asyncio.run(self._fill(unfinished := original.with_suffix(".unfinished"), count))
+            unfinished.rename(original)
+        copy = shutil.copy(original, setting.scratch)
+        os.sync()
+        return copy
+
+    async def _fill(self, path, count):
+        import aiordd
+
+        async with aiordd.Context(executor="inline", progress=False) as ctx:
+            await with_memo(ctx, path, range(-count, 0)).count()
+
+
+def memo(name, about, file, hits):
+    async def rdd(ctx, path, count):
+        numbers = range(-count, 0) if hits else range(count)
+        if hits and not os.path.exists(path):
+            await with_memo(ctx, path, numbers).count()
+        started = time.perf_counter()
+        with timed():
+            await with_memo(ctx, path, numbers).count()
+        note("a second", count / (time.perf_counter() - started))
+        assert ctx.jobs[-1].metrics.memo_hits == hits * count
+        return count
+
+    inputs = [file, Count(50_000)]
+    return Workload(name, inputs, {"rdd": rdd}, about, tick=FINE_TICK, without={"pyspark": "none"})
+
+
+def sale(number):
+    return {
+        "id": number,
+        "customer": f"customer {number % 1000}",
+        "city": "Oslo, Norway" if number % 10 == 0 else "Bergen",
+        "quantity": number % 7,
+        "price": number % 9973 / 100,
+    }
+
+
+async def received(response):
+    """Calls the response as a server would, without a socket."""
+    chunks = []
+
+    async def send(message):
+        chunks.append(message.get("body", b""))
+
+    await response({"type": "http", "asgi": {"spec_version": "2.4"}}, asyncio.Event().wait, send)
+    return chunks
+
+
+def csv_rdd(ctx, count):
+    from aiordd.fastapi import CSVResponse
+
+    return received(CSVResponse(ctx.range(count).map(sale)))
+
+
+def csv_by_hand(rows_in_a_chunk, count):
+    from starlette.responses import StreamingResponse
+
+    async def chunks():
+        writer = csv.DictWriter(text := io.StringIO(), list(sale(0)), lineterminator="\n")
+        writer.writeheader()
+        for start in range(0, count, rows_in_a_chunk):
+            writer.writerows(map(sale, range(start, min(start + rows_in_a_chunk, count))))
+            yield text.getvalue()
+            text.seek(0)
+            text.truncate()
+
+    return received(StreamingResponse(chunks()))
+
+
+def csv_download(name, rows_in_a_chunk):
+    return Workload(
+        name,
+        [Count(500_000)],
+        {"rdd": csv_rdd, "by_hand": partial(csv_by_hand, rows_in_a_chunk)},
+        f"500,000 rows as a response; by hand, {rows_in_a_chunk:,} in a chunk",
+        answer=lambda chunks: zlib.crc32(b"".join(chunks).decode("utf-8-sig").encode()),
+        without={"pyspark": "none"},
+    )
 
 
 def to_pair(number):
@@ -191,6 +298,12 @@ SUITE = Suite(
     [
         async_map("map_overhead", "200,000 ordered calls of sleep(0), 200 at a time", 200_000, 0),
         async_map("map_20ms", "20,000 calls of 20 ms, 200 at a time", 20_000, 0.02),
+        memo("memo_new", "50,000 new results, 16 calls at a time", Scratch(), hits=False),
+        memo("memo_hits", "50,000 hits", Scratch(), hits=True),
+        memo("memo_new_1m", "the same with 1M keys stored", StoredMemo(Count(1_000_000)), hits=False),
+        memo("memo_hits_1m", "the same with 1M keys stored", StoredMemo(Count(1_000_000)), hits=True),
+        csv_download("csv_by_row", 1),
+        csv_download("csv_by_chunk", 1000),
         COLLECT,
         SHUFFLE_LAG,
         BESIDE_BATCH,
@@ -198,6 +311,6 @@ SUITE = Suite(
     ],
     subject=AIORDD,
     peers=[PYSPARK, DASK, DASK_CLUSTER, Engine("streamable", "streamable", start_nothing)],
-    references=[Engine("pool", "pool", start_nothing)],
+    references=[Engine("pool", "pool", start_nothing), Engine("by-hand", "by_hand", start_nothing)],
     repeats=2,
 )
