@@ -6,12 +6,11 @@ from contextlib import suppress
 from fnmatch import translate
 
 from aiordd.core.pacing import Pacer
-from aiordd.fs.file_errors import FileFormatError, UnfinishedOutputError, changed
+from aiordd.fs.file_errors import UnfinishedOutputError, changed
 from aiordd.fs.filesystems import Entry, File, Location, join
+from aiordd.fs.table_logs import STREAM_LOG, TABLE_LOGS, Logs
 
 SUCCESS, TEMPORARY, COMMITTING = "_SUCCESS", "_temporary", "_COMMITTING"
-# The folders that mark a table whose files also hold rows that were deleted or replaced.
-TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 HIDDEN = ("_", ".")
 # The folder of one of our saves in `_temporary`. Hadoop's jobs have other names.
 SAVE_JOB = re.compile(r"[0-9a-f]{16}")
@@ -22,13 +21,10 @@ _CHOICE = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
 
 async def list_files(
-    location: Location, checked: set[str], *, recursive: bool = False, key_value_folders: bool = False
+    location: Location, logs: Logs, *, recursive: bool = False, key_value_folders: bool = False
 ) -> list[File] | None:
-    """The files in order of name, or None if nothing matches. A name that exists is never a pattern.
-
-    A source's paths share `checked`, so that a folder is checked once however many of its files they name.
-    """
-    return await _Listing(location, checked, recursive, key_value_folders).files()
+    """The files in order of name, or None if nothing matches. A name that exists is never a pattern."""
+    return await _Listing(location, logs, recursive, key_value_folders).files()
 
 
 def is_key_value(name: str) -> bool:
@@ -72,10 +68,8 @@ def _choices(pattern: str) -> Iterator[str]:
 class _Listing:
     """One walk of a location. It only reads, and refuses output that a save has not finished."""
 
-    def __init__(
-        self, location: Location, checked: set[str], recursive: bool, key_value_folders: bool
-    ) -> None:
-        self._checked = checked
+    def __init__(self, location: Location, logs: Logs, recursive: bool, key_value_folders: bool) -> None:
+        self._logs = logs
         self._key_value_folders = key_value_folders
         self._system, self._name = location
         self._recursive = recursive
@@ -137,8 +131,8 @@ class _Listing:
         if new := [table for table in dict.fromkeys(tables) if table not in self._tables]:
             # Access may have been granted to one partition alone.
             with suppress(PermissionError):
-                for table, logs in (await self._names_in(new, TABLE_LOGS)).items():
-                    _refuse_logged(self._system.path_of(table), logs)
+                for table, logs in (await self._names_in(new, [*TABLE_LOGS, STREAM_LOG])).items():
+                    self._logs.note(Location(self._system, table), logs)
                 self._tables |= await self._table_stamps(new)
 
     async def _watch_folders_of(self, names: Iterable[str]) -> None:
@@ -149,8 +143,8 @@ class _Listing:
             is_part = base.startswith("part-") or base.endswith(".parquet") or is_key_value(folder)
             if is_part and "://" not in name and not base.startswith(HIDDEN):
                 for table in (folder or slash, *tables_above(folder)):
-                    if (path := self._system.path_of(table)) not in self._checked:
-                        self._checked.add(path)
+                    if (path := self._system.path_of(table)) not in self._logs.checked:
+                        self._logs.checked.add(path)
                         folders.append(table)
         await self._watch(folders)
 
@@ -226,7 +220,7 @@ class _Listing:
             if pattern.startswith(HIDDEN) and not is_key_value(pattern):
                 has_partitions = False
             else:
-                _refuse_logged(self._system.path_of(folder), hidden)
+                self._logs.note(Location(self._system, folder), hidden)
             if whole or has_partitions or COMMITTING in hidden:
                 location = Location(self._system, folder)
                 await refuse_unfinished(location, hidden, has_data=len(children) > len(hidden))
@@ -234,15 +228,6 @@ class _Listing:
                 tables.append(folder)
         await self._watch(tables)
         return matches
-
-
-def _refuse_logged(path: str, names: Collection[str]) -> None:
-    for log, kind in TABLE_LOGS.items():
-        if log in names:
-            raise FileFormatError(
-                f"{path} holds {log}, so it is a {kind} table, whose files keep rows that were deleted or "
-                f"replaced. Read it with a {kind} library, and pass the result to from_arrow."
-            )
 
 
 def _unfinished(path: str, committing: bool) -> UnfinishedOutputError:

@@ -167,6 +167,45 @@ async def test_a_table_with_a_log_is_refused(inline_ctx, write, tmp_path, log, k
     assert await inline_ctx.json_lines(tmp_path / f"t/{log}/*.json").collect() == [1]
 
 
+async def test_a_delta_tables_files_under_random_prefixes_are_refused(inline_ctx, write, tmp_path):
+    write("t/x7/part-00000-a.parquet", "1")
+    assert await inline_ctx.json_lines(tmp_path / "t/x7").collect() == [1]
+    write("t/_delta_log/0.json", "1")
+    for pattern in ("t/x7", "t/x7/*.parquet", "t/x7/part-00000-a.parquet", "t/*/*"):
+        with pytest.raises(FileFormatError, match="Delta Lake table"):
+            await inline_ctx.json_lines(tmp_path / pattern).collect()
+
+
+def stream_log(*names):
+    return "\n".join(["v1", *(f'{{"path": "file:///moved/{name}", "action": "add"}}' for name in names)])
+
+
+@pytest.mark.parametrize("folder", ["", "k=1/"])
+async def test_a_spark_streams_log_says_which_parts_count(inline_ctx, write, tmp_path, caplog, folder):
+    parts = [write(f"t/{folder}part-0000{n}-a.json", str(n)) for n in range(4)]
+    write(f"t/{folder}put-here-by-hand.json", "9")
+    write("t/_spark_metadata/7", stream_log("part-00000-a.json", "part-00002-a.json"))
+    write("t/_spark_metadata/9.compact", stream_log("part-00000-a.json"))
+    write("t/_spark_metadata/10", stream_log("part-00001-a.json"))
+    write("t/_spark_metadata/.11.tmp", stream_log("part-00003-a.json"))
+    for pattern in ("t", f"t/{folder}", f"t/{folder}*.json", "t/**", "*"):
+        assert await inline_ctx.json_lines(tmp_path / pattern).collect() == [0, 1, 9]
+    assert await inline_ctx.json_lines(parts).collect() == [0, 1]
+    assert "does not list 2 parts" in caplog.text
+    with pytest.raises(FileExistsError, match="Spark stream"):
+        await inline_ctx.parallelize([{"v": 1}]).save_as_json_lines(tmp_path / "t" / folder, append=True)
+
+
+@pytest.mark.parametrize("first", [None, "", "v2\n", 'v1\n{"pa', "v1\n[]"])
+async def test_a_broken_stream_log_is_refused(inline_ctx, write, tmp_path, first):
+    write("part-00000-a.json", "1")
+    write("_spark_metadata/1", stream_log("part-00000-a.json"))
+    if first is not None:
+        write("_spark_metadata/0", first)
+    with pytest.raises(FileFormatError, match="_spark_metadata/0 is missing or damaged"):
+        await inline_ctx.json_lines(tmp_path).collect()
+
+
 async def test_a_key_may_start_with_an_underscore(inline_ctx, write, tmp_path):
     write("_day=1/part-00000.jsonl", '{"v": 2}')
     for pattern in ("", "*", "_day=*", "**"):

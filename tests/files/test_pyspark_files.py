@@ -82,6 +82,21 @@ async def test_we_read_its_csv(spark, inline_ctx, tmp_path):
     ] == rows
 
 
+async def test_we_read_what_its_stream_has_committed(spark, inline_ctx, write, tmp_path):
+    from pyspark.sql import SparkSession
+
+    for n in range(11):  # The log is compacted after ten batches.
+        write(f"in/{n}.json", f'{{"n": {n}, "k": {n % 2}}}')
+    source = SparkSession(spark).readStream.schema("n long, k long").option("maxFilesPerTrigger", 1)
+    sink = source.json(str(tmp_path / "in")).writeStream.partitionBy("k").trigger(availableNow=True)
+    sink.start(
+        str(tmp_path / "out"), "parquet", checkpointLocation=str(tmp_path / "state")
+    ).awaitTermination()
+    write("out/k=1/part-00000-of-a-failed-task.parquet", "PAR1")
+    rows = await inline_ctx.parquet_file(tmp_path / "out").sort_by(lambda row: row["n"]).collect()
+    assert rows == [{"n": n, "k": n % 2} for n in range(11)]
+
+
 async def test_pickle_files(spark, inline_ctx, tmp_path):
     records = [(n, {"set": {n}}) for n in range(5000)]
     spark.parallelize(records, 2).saveAsPickleFile(str(tmp_path / "theirs"))

@@ -25,8 +25,9 @@ from aiordd.formats.commit.earlier_output import Mode as Mode
 from aiordd.formats.commit.owners import owning
 from aiordd.fs.file_errors import FileChangedError, UnfinishedOutputError
 from aiordd.fs.filesystems import File, FileSystem, Location, join
-from aiordd.fs.listing import COMMITTING, SAVE_JOB, SUCCESS, TABLE_LOGS, TEMPORARY, tables_above
+from aiordd.fs.listing import COMMITTING, SAVE_JOB, SUCCESS, TEMPORARY, tables_above
 from aiordd.fs.requests import for_each
+from aiordd.fs.table_logs import STREAM_LOG, TABLE_LOGS
 
 _LONGEST_NAME = 255
 _STAGING_RETRIES = 2
@@ -89,7 +90,7 @@ class Committer:
         if entry is not None and not entry.is_folder:
             raise FileExistsError(f"{self._path} is a file; output goes to a folder, so choose another path")
         for table in tables_above(self._folder) if self._mode != "create" else ():
-            for name, kind in TABLE_LOGS.items():
+            for name, kind in {**TABLE_LOGS, STREAM_LOG: "Spark stream's"}.items():
                 with suppress(PermissionError):
                     if await self._system.entry(join(table, name)):
                         raise FileExistsError(

@@ -11,12 +11,12 @@ from aiordd.fs.filesystems import Entry, Location, join
 from aiordd.fs.listing import (
     COMMITTING,
     SUCCESS,
-    TABLE_LOGS,
     TEMPORARY,
     is_hidden,
     is_key_value,
     refuse_unfinished,
 )
+from aiordd.fs.table_logs import STREAM_LOG, TABLE_LOGS
 
 MANIFEST = "_checkpoint.json"
 
@@ -31,7 +31,7 @@ _FINDER = ".DS_Store"
 _CATALOGUED = {
     MANIFEST: "a checkpoint",
     **{name: f"a {kind} table" for name, kind in TABLE_LOGS.items()},
-    "_spark_metadata": "a Spark stream's output",
+    STREAM_LOG: "a Spark stream's output",
     "_metadata": "a Parquet dataset with a summary file",
 }
 _SAME_FORMAT = {"json": "jsonl", "ndjson": "jsonl", "parq": "parquet", "pq": "parquet"}

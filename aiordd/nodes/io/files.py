@@ -4,7 +4,6 @@ import copy
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import repeat
 from typing import Any, TypeVar
 
@@ -21,7 +20,7 @@ from aiordd.formats.key_value_folders import FolderColumns
 from aiordd.fs.addresses import Address
 from aiordd.fs.filesystems import KB, MB, File, Location
 from aiordd.fs.listing import list_files
-from aiordd.fs.requests import for_each
+from aiordd.fs.table_logs import Logs, committed_files
 from aiordd.nodes.io.file_partitions import FilePartition, default_count, partitions_for
 from aiordd.nodes.io.file_progress import SplitsProgress
 
@@ -57,9 +56,9 @@ class SplitsNode(BuiltinNode[T]):
             piece.length for p in partitions_of(self) for piece in p.splits if isinstance(piece, FileSplit)
         )
 
-    async def _files_at(self, location: Location, checked: set[str]) -> list[File] | None:
+    async def _files_at(self, location: Location, logs: Logs) -> list[File] | None:
         descends = self.input_format.reads_folder_columns
-        return await list_files(location, checked, recursive=self._recursive, key_value_folders=descends)
+        return await list_files(location, logs, recursive=self._recursive, key_value_folders=descends)
 
     def _completed(self, batch: Sequence[Any], file: File) -> Sequence[Any]:
         return self._folder_columns.added(batch, file)
@@ -67,14 +66,12 @@ class SplitsNode(BuiltinNode[T]):
     async def files_now(self) -> Sequence[File]:
         """What a new listing finds, for a checkpoint to compare with the files that it was made from."""
 
-        checked: set[str] = set()
-
-        async def existing(address: Address) -> list[File]:
+        async def existing(logs: Logs, address: Address) -> list[File]:
             with suppress(FileNotFoundError):
-                return await self._files_at(await address.locate(), checked) or []
+                return await self._files_at(await address.locate(), logs) or []
             return []
 
-        return [file for found in await for_each(existing, self._addresses) for file in found]
+        return await committed_files(existing, self._addresses)
 
     async def preferred_locations(self, split: FilePartition) -> Sequence[str]:
         hosts = Counter(host for piece in split.splits for host in getattr(piece, "hosts", ()))
@@ -133,8 +130,7 @@ class FilesNode(SplitsNode[T]):
         return {**vars(self), "_listed": None}
 
     async def get_partitions(self) -> Sequence[Partition]:
-        listings = await for_each(partial(self._list, set()), self._addresses)
-        self._listed = files = [file for found in listings for file in found]
+        self._listed = files = await committed_files(self._list, self._addresses)
         size = sum(file.size for file in files)
         # Not inherited: a subclass expects lists of whole records from its base.
         least = vars(type(self.input_format)).get("scans_from")
@@ -147,8 +143,8 @@ class FilesNode(SplitsNode[T]):
             splits = [s for s in splits if not isinstance(s, FileSplit) or s.length or not s.file.seekable]
         return await partitions_for(splits, wanted, self._parallelism)
 
-    async def _list(self, checked: set[str], address: Address) -> list[File]:
-        files = await self._files_at(location := await address.locate(), checked)
+    async def _list(self, logs: Logs, address: Address) -> list[File]:
+        files = await self._files_at(location := await address.locate(), logs)
         if files and self.input_format.reads_folder_columns:
             self._folder_columns.add(location.name, files)
         if files is None:
