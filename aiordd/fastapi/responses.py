@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import json
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import aclosing
@@ -24,7 +25,16 @@ from aiordd.rdd import RDD
 
 _RECORDS_PER_CHUNK = 512
 _BROKEN_OFF = b"error: the job failed, and this response is incomplete\n"
-_encode_lines = msgspec.json.Encoder(enc_hook=jsonable_encoder).encode_lines
+
+
+def _jsonable(value: object) -> Any:
+    """`jsonable_encoder` gives scalars back as they are, and msgspec would ask about them for ever."""
+    if value is None or isinstance(value, bool):  # As a dict's key.
+        return json.dumps(value)
+    return json.loads(json.dumps(value)) if isinstance(value, str | int | float) else jsonable_encoder(value)
+
+
+_encode_lines = msgspec.json.Encoder(enc_hook=_jsonable).encode_lines
 
 
 class _JobResponse(StreamingResponse):

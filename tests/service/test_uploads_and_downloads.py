@@ -10,6 +10,7 @@ import threading
 from decimal import Decimal
 
 import httpx
+import numpy
 import psutil
 import pyarrow
 import pyarrow.parquet
@@ -239,3 +240,9 @@ async def test_a_cancelled_job_does_not_wait_for_a_silent_stream(tmp_path):
         await asyncio.wait([job])
     assert (returned.is_set(), os.listdir(tmp_path)) == (False, [])
     answered.set()
+
+
+async def test_json_lines_take_what_an_ordinary_response_does(inline_ctx):
+    record = {"mean": numpy.mean([1, 2]), "name": numpy.str_("é"), "counts": {True: 3, None: 4}}
+    response = await download(NDJSONResponse(inline_ctx.parallelize([record])))
+    assert response.json() == {"mean": 1.5, "name": "é", "counts": {"true": 3, "null": 4}}
