@@ -202,7 +202,7 @@ class StreamJob(ActiveJob):
         self._outlet = outlet
         self._ordered = ordered
         self._width = 1
-        self._requested = self._head = 0
+        self._requested = self._planned = self._head = 0
         self._complete: set[int] = set()
         self._passed: dict[int, _Passed] = {}
         self._unconfirmed: set[int] = set()
@@ -215,10 +215,11 @@ class StreamJob(ActiveJob):
         needed = super()._requirements_of(index, job)
         if needed.endless:
             self._endless.add(index)
-        else:
+        elif index == self._planned:
             # More than there are workers makes an executor that has room ask for others.
             workers, room = len(self.scope.env.connections) or 1, self.scope.env.executor.room
             self._width = needed.width or max(workers, min(2 * workers, room))
+        self._planned = max(self._planned, index + 1)
         needed.width, needed.may_wait = sys.maxsize, False
         self.scope.env.soon(self.start)
         return needed
@@ -226,9 +227,10 @@ class StreamJob(ActiveJob):
     def start(self) -> None:
         behind = self._head if self._ordered else len(self._complete)
         end = min(behind + self._width + len(self._endless), len(self.partitions))
-        while not self.outcome.done() and self._requested < end:
-            self.scope.env.state.request(self, self._requested)
+        # One at a time, since the next may be of another source, which allows fewer at once.
+        if not self.outcome.done() and self._planned == self._requested < end:
             self._requested += 1
+            self.scope.env.state.request(self, self._planned)
 
     def receiver(self, attempt: AttemptContext) -> Accept:
         partition, outlet = attempt.partition_id, self._outlet

@@ -139,3 +139,23 @@ async def test_a_last_batch_that_cannot_be_written_says_so(ctx):
     inverses = ctx.parallelize([1, 0], 1).map(lambda n: 1 // n, on="loop").map(abs)
     with pytest.raises(IndexError):
         await inverses.foreach_batch(lambda batch: batch[1], 30, max_wait=600, on="loop")
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+async def test_each_side_of_a_streamed_union_keeps_its_own_concurrency(inline_ctx, ordered):
+    opened, counts = set(), []
+
+    async def cursor(n):
+        opened.add(n)
+        await asyncio.sleep(0.01)
+        counts.append(len(opened))
+        yield n
+        opened.remove(n)
+
+    async def same(n):
+        return n
+
+    bounded = inline_ctx.from_generators([partial(cursor, n) for n in range(1, 13)], concurrency=2)
+    both = inline_ctx.range(1, num_slices=1).map(same).union(bounded)
+    assert sorted([n async for n in both.stream(ordered=ordered)]) == list(range(13))
+    assert max(counts) == 2
