@@ -290,3 +290,14 @@ async def test_a_feed_neither_floods_the_job_list_nor_grows(tmp_path):
         assert (earlier.name, feed.name, feed.feed.windows) == ("earlier", "ticks", 332)
         assert [job.window_of for job in others] == [feed.id] * 10
         assert sizes[1][0] < sizes[0][0] + 1500 and sizes[1][1] <= sizes[0][1] + 3
+
+
+@pytest.mark.parametrize("stored", [lambda rdd: rdd.cache(), lambda rdd: rdd.sort_by(same)])
+async def test_a_slow_call_on_stored_records_makes_none_late(inline_ctx, stored):
+    async def slow_once(n):
+        await asyncio.sleep(0.3 * (n == 50))
+        return n
+
+    numbers = stored(inline_ctx.range(100, num_slices=1)).map(slow_once)
+    async with numbers.windows(0.01, time=lambda n: n / 1000, idle=0.02) as windows:
+        assert [await window.records.count() async for window in windows] == [10] * 10

@@ -38,15 +38,15 @@ class FeedOptions(NamedTuple):
 
 
 class _FeedJob(StreamJob):
-    """Any partition may be endless, so all run at once. Only those that read files take turns."""
+    """Any partition may be endless, so all run at once. Only those that read stored data take turns."""
 
     def __init__(self, scope: ActionScope, stage: PhysicalStage, outlet: Outlet) -> None:
         super().__init__(scope, stage, range(stage.partitions or 0), outlet, ordered=False)
-        self._reading_files: set[int] = set()
+        self._stored: set[int] = set()
         self._offering: set[int] = set()
 
     def may_be_quiet(self, partition: int) -> bool:
-        return partition not in self._reading_files and partition not in self._offering
+        return partition not in self._stored and partition not in self._offering
 
     def receiver(self, attempt: AttemptContext) -> Accept:
         accept, partition = super().receiver(attempt), attempt.partition_id
@@ -64,8 +64,9 @@ class _FeedJob(StreamJob):
             assert isinstance(spec, TaskSpec)
             nodes = [traits(node) for node in spec.nodes.values()]
             subscribes = any(inspect.isasyncgenfunction(node.function) for node in nodes)
-            if not subscribes and any(isinstance(node, SplitsNode) for node in nodes):
-                self._reading_files.add(index)
+            is_stored = spec.cached or spec.shuffles or any(isinstance(node, SplitsNode) for node in nodes)
+            if is_stored and not subscribes:
+                self._stored.add(index)
             else:
                 spec.endless = not any(node.max_width for node in nodes)
         return spec
