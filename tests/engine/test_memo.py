@@ -19,9 +19,11 @@ from functools import partial
 from pathlib import Path
 
 import attrs
+import httpx
 import psutil
 import pydantic
 import pytest
+import starlette.datastructures
 from probes import note, notes, until
 
 import aiordd
@@ -531,3 +533,54 @@ async def test_a_failed_job_that_is_cancelled_while_it_cleans_up_closes_the_file
     may_close.set()
     await asyncio.wait([job])
     await until(lambda: os.listdir(path.parent) == [path.name])
+
+
+async def test_an_enum_that_gains_a_member_keeps_its_results_apart(inline_ctx, path):
+    supplier = Supplier(lambda size: size.name)
+    for names in (["SMALL", "LARGE"], ["SMALL", "MEDIUM", "LARGE"]):
+        sizes = inline_ctx.parallelize(enum.Enum("Size", names), 1)
+        assert await sizes.map(supplier, memo=aiordd.Memo(path, "v1")).collect() == names
+
+
+@pytest.mark.parametrize("kind", [starlette.datastructures.QueryParams, httpx.QueryParams])
+async def test_a_mapping_that_hides_values_is_no_key(inline_ctx, path, kind):
+    queries = inline_ctx.parallelize([kind("tag=red&tag=sale")])
+    with pytest.raises(aiordd.MemoError, match=r"several values.*key="):
+        await queries.map(Supplier(), memo=aiordd.Memo(path, "v1")).collect()
+
+
+async def test_a_record_that_waits_for_a_permit_does_not_hold_its_key(inline_ctx, path):
+    limit, supplier, memo = aiordd.Limit(concurrency=1), Supplier(), aiordd.Memo(path, "v1")
+
+    def price():
+        return inline_ctx.parallelize(["tea"]).map(supplier, limit=limit, memo=memo).collect()
+
+    async def order(_):
+        has_permit.set()
+        await until(lambda: len([job for job in inline_ctx.jobs if job.state == "running"]) == 2)
+        await asyncio.sleep(0.1)
+        return await price()
+
+    async def request():
+        await has_permit.wait()
+        return await price()
+
+    has_permit = asyncio.Event()
+    async with asyncio.timeout(30):
+        answers = await asyncio.gather(inline_ctx.range(1).map(order, limit=limit).first(), request())
+    assert (answers, supplier.bill) == ([["tea"], ["tea"]], ["tea"])
+
+
+async def test_dead_letters_keep_to_the_steps_limit(inline_ctx, path):
+    limit, inside, counts = aiordd.Limit(concurrency=2), set(), []
+
+    async def dead_letter(record, error):
+        async with limit:
+            inside.add(record)
+            await asyncio.sleep(0.005)
+            counts.append(len(inside))
+            inside.remove(record)
+
+    options = {"limit": limit, "memo": aiordd.Memo(path, "v1"), "on_error": dead_letter}
+    assert await inline_ctx.range(20).map(Supplier(lambda _: 1 / 0), **options).collect() == []
+    assert (len(counts), max(counts)) == (20, 2)

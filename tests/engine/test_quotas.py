@@ -240,3 +240,30 @@ async def test_tasks_that_outlive_a_call_keep_to_its_limit(inline_ctx, waits_fir
     go.set()
     await asyncio.gather(*tasks, later(), later())
     assert peaks == [1] * 20
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+@pytest.mark.parametrize("failure", [ConnectionError, asyncio.CancelledError])
+async def test_a_failed_call_frees_its_permit_before_its_error_is_read(inline_ctx, tmp_path, keeps, failure):
+    async def fetch(n):
+        await asyncio.sleep(0.002)
+        if n >= 100:
+            raise failure
+        return n
+
+    memo = aiordd.Memo(tmp_path / "memo.db", "v1") if keeps else None
+    fetched, read = inline_ctx.range(200, num_slices=2).map(fetch, concurrency=2, memo=memo), []
+    with pytest.raises(ConnectionError if failure is ConnectionError else RuntimeError):
+        async with asyncio.timeout(30), fetched.stream() as records:
+            async for record in records:
+                read.append(record)
+    assert read == list(range(len(read)))
+
+
+async def test_a_ban_on_a_job_inside_a_call_does_not_time_the_call_out(inline_ctx):
+    limit, supplier = aiordd.Limit(concurrency=4), Supplier(2.1)
+
+    async def total(n):
+        return await inline_ctx.range(n).map(supplier, limit=limit).sum()
+
+    assert await inline_ctx.parallelize([5] * 8).map(total, limit=limit, timeout=2).collect() == [10] * 8

@@ -179,7 +179,7 @@ class CallPool:
     async def _run_calls(self, number: int, record: Any) -> None:
         caller, records, results = self._caller, self._records, self._results
         attempt, own, shared = caller.attempt, caller.own_limit, caller.shared_limit
-        loan = caller.lend_permit()
+        loan = caller.lend_permit() if self._permits is caller.permits else None
         announce, queues = self._has_results.set, [permits.waiters for permits in self._permits.sources]
         # The first call always takes the careful way, which checks what it returns.
         bare = self._kind == "map" and caller.is_simple
@@ -208,15 +208,15 @@ class CallPool:
                     break
                 number, record = self._started, records.popleft()
                 self._started += 1
-            self._permits.release()
         except BaseException as error:
-            # Its permit, if it has one, goes back in `close`.
             self._task.record_files.in_hand, _ = self._file_of(number)
             self._task.attach_call_site(failure := as_failure(error), self._origin, self._index)
             self._fail(failure)
         finally:
             if loan is not None:
                 loan.end()
+            # After a failure too, since the reader may first wait for calls that need this permit.
+            self._permits.release()
             self._runners.discard(asyncio.current_task())
             self._has_room.set()
 

@@ -81,10 +81,11 @@ class HeldPermits:
         self._metrics.calls_in_flight += 1
 
     def release(self) -> None:
-        self._held -= 1
-        self._metrics.calls_in_flight -= 1
-        for permits in self.sources:
-            permits.release()
+        if self._held:  # A call may be cancelled while it waits to take its permit again.
+            self._held -= 1
+            self._metrics.calls_in_flight -= 1
+            for permits in self.sources:
+                permits.release()
 
     def release_all(self) -> None:
         while self._held:
@@ -111,6 +112,9 @@ class Caller:
         self._has_rate = any(limit.rate for limit in self._limits)
         sources = [permits for limit in self._limits if (permits := limit._permits_here())]
         self.permits = HeldPermits(sources, task.stalls, task.metrics)
+        # If this job runs inside another step's call, a pause must not time that call out.
+        self._outer_deadline = current_deadline.get()
+        self.shared_limit._add_deadline(self._outer_deadline)
 
         call: Call = function if inspect.iscoroutinefunction(function) else self._invoke
         if plan.timeout is not None:
@@ -127,7 +131,7 @@ class Caller:
 
     def close(self) -> None:
         """The wrappers lead back here, and that cycle would keep the function."""
-        self.permits.release_all()
+        self.shared_limit._drop_deadline(self._outer_deadline)
         del self.attempt, self.call, self.retried
 
     def lend_permit(self) -> Loan | None:
@@ -140,21 +144,24 @@ class Caller:
 
     async def _memoized(self, call: Call, argument: Any) -> Any:
         with self._memo.entry(argument) as entry:
-            if await entry.find():
-                self._task.metrics.memo_hits += 1
-                return entry.result()
-            # Held until the result is stored, so that a crash loses no more than the calls in flight.
-            await self.permits.acquire()
-            try:
-                await entry.store(self._what_is_used(await call(argument)))
-            except Exception:
-                if not self._plan.policy.raises:  # Or else no further call should begin.
+            while not await entry.find():
+                # Taken before the key, since those who would wait for the key may hold every permit.
+                # Held until the result is stored, so that a crash loses no more than the calls in flight.
+                await self.permits.acquire()
+                loan = self.lend_permit()
+                try:
+                    if entry.needs_a_call:
+                        await entry.store(self._what_is_used(call, argument))
+                        return entry.result()
+                finally:
+                    if loan is not None:
+                        loan.end()
                     self.permits.release()
-                raise
-            self.permits.release()
+            self._task.metrics.memo_hits += 1
             return entry.result()
 
-    def _what_is_used(self, result: Any) -> Any:
+    async def _what_is_used(self, call: Call, argument: Any) -> Any:
+        result = await call(argument)
         if self._kind == "flat_map":
             return result.first if type(result) is Generated else result
         refuse_stream(result)

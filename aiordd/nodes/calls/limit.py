@@ -122,7 +122,7 @@ class Limit:
         self._next_call = 0.0
         # When its pause ends; 0 once that is known to have passed.
         self._resumes = 0.0
-        # The timeouts of the steps' calls that are waiting to enter a block, which a pause puts off.
+        # The timeouts of the steps' calls that wait for a block or a job under it, which a pause puts off.
         self._deadlines: Counter[asyncio.Timeout | None] = Counter()
 
     @property
@@ -141,16 +141,22 @@ class Limit:
             _put_off(deadline, added)
         return added
 
-    async def __aenter__(self) -> Self:
-        if (deadline := current_deadline.get()) not in self._deadlines:
+    def _add_deadline(self, deadline: asyncio.Timeout | None) -> None:
+        if deadline not in self._deadlines:
             _put_off(deadline, self.paused_for)
         self._deadlines[deadline] += 1
+
+    def _drop_deadline(self, deadline: asyncio.Timeout | None) -> None:
+        self._deadlines[deadline] -= 1
+        if not self._deadlines[deadline]:
+            del self._deadlines[deadline]
+
+    async def __aenter__(self) -> Self:
+        self._add_deadline(deadline := current_deadline.get())
         try:
             await self._enter()
         finally:
-            self._deadlines[deadline] -= 1
-            if not self._deadlines[deadline]:
-                del self._deadlines[deadline]
+            self._drop_deadline(deadline)
         return self
 
     async def _enter(self) -> None:

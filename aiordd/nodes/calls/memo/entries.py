@@ -5,7 +5,7 @@ import contextvars
 import io
 import pickle
 import zlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent import futures
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -31,7 +31,7 @@ class SharedFile:
     def __init__(self, identifier: object, database: Database) -> None:
         self._loop = asyncio.get_running_loop()
         self._id, self.database = identifier, database
-        self.in_flight: dict[bytes, Entry] = {}
+        self.in_hand: dict[bytes, Entry] = {}
         self._thread = futures.ThreadPoolExecutor(1, thread_name_prefix="aiordd-memo")
         self._users = 0
         # Keys, each with a value to write or with None to be read.
@@ -99,52 +99,66 @@ class Entries:
     def entry(self, record: object) -> "Entry":
         known_by = record if self._key is None else self._key(record)
         try:
-            return Entry(self._file, key_of(self._kind, known_by))
+            key = key_of(self._kind, known_by)
         except (TypeError, RecursionError) as error:
             raise MemoError(
                 f"a memo cannot tell its records apart: {error}. Give the Memo a key= that returns plain "
                 "data, such as an id."
             ) from None
+        return self._file.in_hand.get(key) or Entry(self._file, key)
 
 
 class Entry:
-    """One record's place in a memo. From `find` to the end of its `with` block, equal records wait for it."""
+    """One key's place in a memo. Equal records share it in `with` blocks, and one at a time works on it."""
 
-    __slots__ = ("_done", "_file", "_key", "_value")
+    __slots__ = ("_file", "_idle", "_is_busy", "_key", "_users", "_value", "needs_a_call")
 
     def __init__(self, file: SharedFile, key: bytes) -> None:
         self._file, self._key = file, key
+        self._users = 0
         self._value: bytes | None = None
-        self._done: asyncio.Event | None = None
+        self._is_busy = False
+        self._idle: asyncio.Event | None = None
+        # Whether the file had no result, and no call has begun since.
+        self.needs_a_call = False
 
     def __enter__(self) -> Self:
+        self._file.in_hand[self._key] = self
+        self._users += 1
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        if self._file.in_flight.get(self._key) is self:
-            del self._file.in_flight[self._key]
-            if self._done is not None:
-                self._done.set()
+        self._users -= 1
+        if not self._users:
+            del self._file.in_hand[self._key]
 
     async def find(self) -> bool:
-        """Whether there is a result. If an equal record's call fails, the next that waits makes its own."""
-        while (first := self._file.in_flight.setdefault(self._key, self)) is not self:
-            first._done = first._done or asyncio.Event()
-            await first._done.wait()
-            if first._value is not None:
-                self._value = first._value
-                return True
-        self._value = await self._file.request(self._key)
+        """Whether there is a result. It waits for an equal record's call, which may fail."""
+        while self._is_busy:
+            self._idle = self._idle or asyncio.Event()
+            await self._idle.wait()
+        if self._value is None and not self.needs_a_call:
+            self._is_busy = True
+            try:
+                self._value = await self._file.request(self._key)
+                self.needs_a_call = self._value is None
+            finally:
+                self._wake_others()
         return self._value is not None
 
-    async def store(self, result: object) -> None:
+    async def store(self, call: Awaitable[object]) -> None:
+        self.needs_a_call, self._is_busy = False, True
         try:
-            _ResultPickler(file := io.BytesIO(), 5).dump(result)
-        except Exception as error:
-            raise MemoError(f"a memo cannot keep a call's result: {error}. Return plain data.") from error
-        value = self._checksum(data := file.getvalue()) + data
-        await self._file.request(self._key, value)
-        self._value = value
+            value = self._checksum(data := _pickled(await call)) + data
+            await self._file.request(self._key, value)
+            self._value = value
+        finally:
+            self._wake_others()
+
+    def _wake_others(self) -> None:
+        if self._idle is not None:
+            self._idle.set()
+        self._is_busy, self._idle = False, None
 
     def result(self) -> Any:
         """A new copy, so that the first run gives just what later ones do."""
@@ -162,6 +176,14 @@ class Entry:
 
     def _checksum(self, data: bytes | memoryview) -> bytes:
         return zlib.crc32(data, zlib.crc32(self._key)).to_bytes(_CHECKSUM_BYTES)
+
+
+def _pickled(result: object) -> bytes:
+    try:
+        _ResultPickler(file := io.BytesIO(), 5).dump(result)
+    except Exception as error:
+        raise MemoError(f"a memo cannot keep a call's result: {error}. Return plain data.") from error
+    return file.getvalue()
 
 
 class _ResultPickler(pickle.Pickler):

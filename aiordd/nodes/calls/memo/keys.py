@@ -14,6 +14,8 @@ from uuid import UUID
 from aiordd.core.classes import by_class
 
 KEY_BYTES = 16
+# Such a mapping, as of a query or of headers, may show only one of a name's values in its `items`.
+_OF_MULTIDICTS = ("getlist", "get_list", "getall")
 
 
 def key_of(kind: str, record: object) -> bytes:
@@ -60,7 +62,10 @@ def _writer(kind: Any) -> Callable[[Any], str]:
         return _EXACT[kind]
     name = kind.__name__
     if issubclass(kind, Enum):
-        return lambda value: f"{name}({_text(value.value)})"
+        # A new member may take the value that `auto()` gave to another.
+        return lambda value: f"{name}({_text((value.name, value.value))})"
+    if any(hasattr(kind, method) for method in _OF_MULTIDICTS):
+        raise TypeError(f"a {name} may hold several values for one name")
     if hasattr(kind, "__pydantic_fields_set__"):
         # Which fields were given counts, since it decides what a partial update sends.
         return lambda value: (
