@@ -4,8 +4,8 @@ import gc
 import operator
 import subprocess
 import sys
+from pathlib import Path
 
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -70,8 +70,9 @@ async def test_a_step_that_makes_large_values_does_not_make_a_column_of_them(gro
     async with aiordd.Context(workers=1, progress=False) as ctx:
         rows = ctx.from_arrow(pa.table({"text": ["a " * 20_000] + ["b"] * 8000}), 1)
         assert await grow(rows).map(len).sum() > 800_000_000
-        peak = ctx.range(1, num_slices=1).map(lambda _: __import__("resource").getrusage(0).ru_maxrss)
-        assert await peak.first() < max(500_000, psutil.Process().memory_info().rss // 1000)
+        # Not `ru_maxrss`, which a worker inherits from this process.
+        status = await ctx.range(1).map(lambda _: Path("/proc/self/status").read_text()).first()
+        assert int(status.partition("VmHWM:")[2].split()[0]) < 500_000
 
 
 IMPORTS = """
