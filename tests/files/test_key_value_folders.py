@@ -183,3 +183,20 @@ async def test_an_append_rounds_no_float_to_fit(inline_ctx, tmp_path, value):
         tmp_path, append=True
     )
     assert await inline_ctx.parquet_file(tmp_path).count() == 3
+
+
+async def test_a_filter_does_not_respell_values_that_become_text(inline_ctx, tmp_path):
+    (tmp_path / "in").mkdir()
+    for name, stores in (("a", [7, 8]), ("b", [9.0, None])):
+        pq.write_table(pa.table({"n": [1, 2], "store": stores}), tmp_path / f"in/{name}.parquet")
+    rows = inline_ctx.parquet_file(tmp_path / "in").filter(lambda row: row["n"] == 1)
+    await rows.save_as_csv_file(tmp_path / "csv")
+    assert await inline_ctx.csv_file(tmp_path / "csv").map(lambda row: row["store"]).collect() == ["7", "9.0"]
+    await rows.save_as_parquet_file(tmp_path / "out", partition_by=["store"])
+    assert sorted(path.name for path in tmp_path.glob("out/store*")) == ["store=7", "store=9.0"]
+
+
+async def test_a_column_that_cannot_name_folders_is_named(inline_ctx, tmp_path):
+    with pytest.raises(TypeError, match="a list in 'tags' cannot name a folder"):
+        rows = inline_ctx.from_arrow(pa.table({"n": [1], "tags": [["a"]]}))
+        await rows.save_as_parquet_file(tmp_path, partition_by=["tags"])

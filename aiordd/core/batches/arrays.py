@@ -6,7 +6,7 @@ Arrays are made from buffers, since `pyarrow.array` imports pandas, which takes 
 import asyncio
 import functools
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 # A `pyarrow.Array`, and a `numpy.ndarray` of one dimension.
@@ -92,6 +92,16 @@ def types_in(kind: Any) -> Iterator[Any]:
     yield kind
     for index in range(kind.num_fields):
         yield from types_in(kind.field(index).type)
+
+
+def with_leaves(kind: Any, change: Callable[[Any], Any]) -> Any:
+    """`kind`, with what `change` makes of each type that its structs and lists hold."""
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(with_leaves(field.type, change)) for field in kind])
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        member = kind.value_field.with_type(with_leaves(kind.value_type, change))
+        return pa.list_(member) if pa.types.is_list(kind) else pa.large_list(member)
+    return change(kind)
 
 
 def has_union(kind: Any) -> bool:

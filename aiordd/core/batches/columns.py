@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from aiordd.core.batches.arrays import Array, pa, struct_of
+from aiordd.core.batches.arrays import Array, pa, struct_of, with_leaves
+from aiordd.core.batches.dictionaries import bytes_used, reconciled
 from aiordd.core.batches.vector import Vector, in_one_piece, table_bytes, table_from
 
 # What pandas calls an index that has no name.
@@ -31,11 +32,17 @@ class Columns(Vector):
         if unnamed := [name for name in names if name.startswith(_UNNAMED_INDEX)]:
             table = table.drop_columns(unnamed)
         # Most kernels and writers do not take views, which Polars gives.
-        schema = pa.schema([field.with_type(_without_views(field.type)) for field in table.schema])
-        table = table if schema == table.schema else table.cast(schema)
-        return cls(
-            pa.Table.from_arrays(list(map(_unshared, table.columns)), schema=schema) if schema else table
+        schema = pa.schema(
+            [field.with_type(with_leaves(field.type, _without_views)) for field in table.schema]
         )
+        table = table if schema == table.schema else table.cast(schema)
+        if schema:
+            table = pa.Table.from_arrays(list(map(_unshared, table.columns)), schema=schema)
+        return cls(reconciled(table))
+
+    @property
+    def size(self) -> int:
+        return bytes_used(self.table)
 
     def __len__(self) -> int:
         return int(self.table.num_rows)
@@ -84,11 +91,6 @@ def _unshared(column: Any) -> Any:
 
 
 def _without_views(kind: Any) -> Any:
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_without_views(field.type)) for field in kind])
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        member = kind.value_field.with_type(_without_views(kind.value_type))
-        return pa.list_(member) if pa.types.is_list(kind) else pa.large_list(member)
     if pa.types.is_dictionary(kind):
         return pa.dictionary(kind.index_type, _without_views(kind.value_type), kind.ordered)
     return pa.string() if kind == pa.string_view() else pa.binary() if kind == pa.binary_view() else kind

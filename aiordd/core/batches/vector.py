@@ -8,6 +8,7 @@ from typing import Any
 from aiordd.core.batches.arrays import Array, NeedsRowsError, has_union, np, pa, repeated, require
 from aiordd.core.batches.batch import Batch
 from aiordd.core.batches.conversion import to_python
+from aiordd.core.batches.dictionaries import bytes_used, trimmed
 
 # Few enough that the records are still in the CPU's cache when the next step reads them.
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 2048, 256 * 1024
@@ -27,6 +28,11 @@ class Vector(Batch[Any]):
     def array(self) -> Array:
         return self._array
 
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return bytes_used(self.array)
+
     def __len__(self) -> int:
         return len(self.array)
 
@@ -39,7 +45,7 @@ class Vector(Batch[Any]):
         return to_python(self.array.slice(range(len(self))[index], 1))[0]
 
     def in_batches(self, size: int = BATCH_BYTES, most_rows: int = BATCH_BYTES // 8) -> "Iterator[Vector]":
-        rows = min(max(size * len(self) // max(self.array.nbytes, 1), 1), most_rows)
+        rows = min(max(size * len(self) // max(self.size, 1), 1), most_rows)
         return (self[start : start + rows] for start in range(0, len(self), rows))
 
     def in_pieces(self) -> "Iterator[Vector]":
@@ -62,7 +68,7 @@ def table_bytes(table: Any) -> bytes:
     """A pickled slice would hold the whole of what it was cut from."""
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema, options=pa.ipc.IpcWriteOptions(use_threads=False)) as writer:
-        writer.write_table(table)
+        writer.write_table(trimmed(table))
     data: bytes = sink.getvalue().to_pybytes()
     return data
 

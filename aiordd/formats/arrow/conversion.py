@@ -1,7 +1,7 @@
 """Turns a batch of dicts into an Arrow table, without altering any value."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime, time, timedelta
 from itertools import chain, repeat
@@ -11,6 +11,7 @@ from typing import Any
 from aiordd.core.batches.arrays import is_dict, pa, widened
 from aiordd.core.batches.columns import Columns
 from aiordd.core.batches.conversion import to_python, values_of
+from aiordd.core.batches.dictionaries import unordered
 from aiordd.core.batches.vector import Vector
 
 _MICROSECONDS = {"s": 1_000_000, "ms": 1000, "us": 1, "ns": 1}
@@ -43,11 +44,19 @@ def table_of(batch: Sequence[Any], schema: Any = None, known: Any = None) -> Any
     return pa.table([_as_field(batch, field) for field in schema], schema=schema)
 
 
-def as_table_rows(batch: Sequence[Any], known: Any) -> Sequence[Any]:
-    """Dicts that kernels have made, as `Columns` of the types that `table_of` would give those dicts."""
+def as_table_rows(batch: Sequence[Any], known: Any, becomes_text: Callable[[str], bool]) -> Sequence[Any]:
+    """Dicts that kernels have made, as `Columns` of the types that `table_of` would give those dicts.
+
+    A column that `becomes_text` gets no type in which its values would read otherwise, as 7 does as a float.
+    """
     if type(batch) is not Vector or not is_dict(kind := batch.array.type) or batch.array.null_count:
         return batch
     types = {field.name: field.type for field in known}
+    for field in kind:
+        if field.name in types and becomes_text(field.name):
+            own, known_one = (widened(pa.nulls(0, it)).type for it in (field.type, types[field.name]))
+            if own != known_one:
+                del types[field.name]
     try:
         columns = [
             _retyped(name, column, types.get(name))
@@ -70,7 +79,7 @@ def _retyped(name: str, column: Any, known: Any) -> Any:
         if wide.type in (pa.int64(), pa.float64(), pa.string(), pa.bool_(), pa.date32(), pa.binary()):
             if known is None:
                 return wide
-            if widened(narrow := wide.cast(known)).equals(wide):
+            if widened(narrow := wide.cast(unordered(known))).equals(wide):
                 return narrow
     return _inferred(name, to_python(column, name), known)
 
@@ -82,14 +91,18 @@ def _values(batch: Sequence[Any], name: str) -> list[Any]:
 
 
 def _as_field(batch: Sequence[Any], field: Any) -> Any:
-    if (
-        isinstance(batch, Columns)
-        and field.name in batch.table.schema.names
-        and batch.table[field.name].type == field.type
-    ):
-        column = batch.table[field.name]
-    else:
+    column = (
+        batch.table[field.name]
+        if isinstance(batch, Columns) and field.name in batch.table.schema.names
+        else None
+    )
+    if column is None or column.type != field.type:
         column = _array(field.name, _values(batch, field.name), field.type)
+        if unordered(field.type) != field.type and column.null_count < len(column):
+            raise TypeError(
+                f"schema= makes {field.name!r} an ordered dictionary, but the rows do not say in what order. "
+                "Give it ordered=False, or leave schema= out."
+            )
     if column.null_count and not field.nullable:
         raise unfit(field.name, "one is missing, and the column is not nullable")
     return column
@@ -98,7 +111,7 @@ def _as_field(batch: Sequence[Any], field: Any) -> Any:
 def _inferred(name: str, values: list[Any], known: Any) -> Any:
     if known is not None:
         with suppress(TypeError):  # A step has changed them after all.
-            return _array(name, values, known, exact=True)
+            return _array(name, values, unordered(known), exact=True)
     from decimal import Decimal  # Late, for a quick start.
 
     if Decimal not in set(map(type, values)):

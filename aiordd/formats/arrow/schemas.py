@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 from aiordd.core.batches.arrays import pa
+from aiordd.core.batches.dictionaries import reconciled
 from aiordd.formats.arrow.conversion import unfit
 
 
@@ -75,7 +76,7 @@ def _cast(column: Any, field: Any) -> Any:
 
 def concatenated(tables: Sequence[Any]) -> Any:
     schema = widest([table.schema for table in tables])
-    return pa.concat_tables([conformed(table, schema) for table in tables])
+    return reconciled(pa.concat_tables([conformed(table, schema) for table in tables]))
 
 
 @lru_cache(maxsize=16)

@@ -11,6 +11,7 @@ from typing import Any
 
 from aiordd.core.batches.arrays import pa
 from aiordd.core.batches.columns import Columns
+from aiordd.core.batches.dictionaries import bytes_used, trimmed
 from aiordd.core.batches.streams import Batches
 from aiordd.core.lifetimes import finish
 from aiordd.core.task import TaskContext
@@ -133,14 +134,18 @@ class ParquetOutputFormat(TableOutputFormat):
     ) -> AsyncGenerator[Any, None]:
         given = None if self._given is None or is_fixed else self._without_folders(self._given)
         most = min(_ROW_GROUP_SIZE, (TaskContext.get() or TaskContext).memory // 16)
+
+        def joined(tables: list[Any]) -> Any:
+            return concatenated(tables) if given is None else conformed(concatenated(tables), given)
+
         tables, size = [], 0
         async for batch in batches:
-            tables.append(table_of(batch, given, known))
-            if (size := size + tables[-1].nbytes + len(batch)) >= most:
-                tables, size = [concatenated(tables)], 0
+            tables.append(trimmed(table_of(batch, given, known)))
+            if (size := size + bytes_used(tables[-1]) + len(batch)) >= most:
+                tables, size = [joined(tables)], 0
                 yield tables.pop()
         if tables:
-            yield concatenated(tables)
+            yield joined(tables)
 
     def widest(self, schemas: Sequence[bytes], existing: bytes | None) -> bytes:
         earlier = [] if existing is None else [unpacked(existing)]

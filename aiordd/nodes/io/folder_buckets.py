@@ -16,6 +16,7 @@ from aiordd.core.batches.stalls import Spill
 from aiordd.core.batches.streams import BATCH_RECORDS, Batches
 from aiordd.core.batches.vector import Vector
 from aiordd.core.task import TaskContext
+from aiordd.formats.arrow.schemas import concatenated
 from aiordd.formats.key_value_folders import folder_of, is_misread
 from aiordd.fs.filesystems import MB
 from aiordd.storage.memory import MemoryPool, MemoryReservation
@@ -56,7 +57,7 @@ class FolderBuckets:
                     batch = list(batch)
                 self._pending.append(batch)
                 # Sorting them makes a copy.
-                size = 2 * (batch.table.nbytes if isinstance(batch, Columns) else len(batch) * _ROW_BYTES)
+                size = 2 * (batch.size if isinstance(batch, Columns) else len(batch) * _ROW_BYTES)
                 if reservation.must_spill(size) or reservation.size > min(
                     reservation.memory_pool.size // 2, _MOST_HELD
                 ):
@@ -111,11 +112,15 @@ class FolderBuckets:
                 yield folder, partial(getitem, rows, slice(start, start + BATCH_RECORDS))
 
     def _of_columns(self, batches: Iterable[Any]) -> Iterator[tuple[str, _Stored | None]]:
-        table = pa.concat_tables([batch.table for batch in batches])
+        table = concatenated([batch.table for batch in batches])
         self._check(table.schema.names)
-        keys = table.select(self._keys).unify_dictionaries()
-        numbered = keys.append_column(_POSITIONS, pa.arange(0, table.num_rows))
-        groups = numbered.group_by(self._keys, use_threads=False).aggregate([(_POSITIONS, "list")])
+        try:
+            keys = table.select(self._keys).unify_dictionaries()
+            numbered = keys.append_column(_POSITIONS, pa.arange(0, table.num_rows))
+            groups = numbered.group_by(self._keys, use_threads=False).aggregate([(_POSITIONS, "list")])
+        except pa.ArrowException:  # It cannot group by every type.
+            yield from self._of_dicts(Columns(table).as_lists())
+            return
         rest, values = table.drop_columns(self._keys).combine_chunks(), Columns(groups.select(self._keys))
         types = tuple(keys.schema.types)
         for number, (row, positions) in enumerate(zip(values, groups[_POSITIONS + "_list"], strict=True)):

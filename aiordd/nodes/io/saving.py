@@ -148,6 +148,9 @@ class SaveNode(TableReader[StagedFile]):
     def indeterminate(self) -> bool:
         return False
 
+    def becomes_text(self, column: str) -> bool:
+        return column in self._keys or not getattr(self._writer.output_format, "is_columnar", False)
+
     async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[StagedFile]:
         name, write = (
             self._writer.name_of(split.index),

@@ -17,7 +17,8 @@ from aiordd.core.node_state import Partition, numbered
 from aiordd.core.pacing import SLICE
 from aiordd.core.scan import WORTH_COLUMNS, Scan
 from aiordd.core.task import TaskContext
-from aiordd.storage.codec import Framer, decode
+from aiordd.shipping.pickling import dumps
+from aiordd.storage.codec import FRAME_BYTES, FRAME_RECORDS, Framer, decode
 
 T = TypeVar("T")
 
@@ -92,11 +93,7 @@ class _Frames(BuiltinNode[bytes]):
         return numbered(self.count)
 
     def estimated_size(self, parents: Sequence[int]) -> int:
-        return (
-            self.records.table.nbytes
-            if isinstance(self.records, Columns)
-            else len(self.records) * _RECORD_BYTES
-        )
+        return self.records.size if isinstance(self.records, Columns) else len(self.records) * _RECORD_BYTES
 
     def frame(self, index: int, position: int) -> bytes | None:
         frames, ends = self._frames[index], self._ends[index]
@@ -105,7 +102,11 @@ class _Frames(BuiltinNode[bytes]):
             start = share.start + ends[-1]
             if start == share.stop:
                 return None
-            frame, count = next(self._framer.frames(self.records[start : min(share.stop, start + 8192)]))
+            some = self.records[start : min(share.stop, start + FRAME_RECORDS)]
+            if isinstance(some, Columns):
+                frame, count = dumps(some := next(some.in_batches(FRAME_BYTES))), len(some)
+            else:
+                frame, count = next(self._framer.frames(some))
             frames.append(frame)
             ends.append(ends[-1] + count)
         return frames[position]

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from aiordd.core.batches.arrays import pa
 from aiordd.core.batches.columns import Columns, is_table
+from aiordd.core.batches.dictionaries import trimmed
 from aiordd.core.batches.streams import Batches
 from aiordd.core.batches.vector import Vector
 from aiordd.core.builtin_node import FirstPass, scanned
@@ -60,13 +61,16 @@ class TableReader(Unary[T]):
         found = (schema for source in self._sources for schema in source.schemas or ())
         return self._schemas or list(dict.fromkeys(found))
 
+    def becomes_text(self, column: str) -> bool:
+        return False
+
     async def rows(self, split: Partition, task: TaskContext, as_columns: bool = True) -> Batches[Any]:
         """`Columns`, or else plain sequences of records."""
         parent = scanned(self.parent, Scan(as_columns=True)) if as_columns and task.optimize else self.parent
         async with aclosing(task.open(parent, split, any_form=True)) as batches:
             async for batch in batches:
                 if type(batch) is Vector:
-                    batch = as_table_rows(batch, known_types(*self.source_schemas))
+                    batch = as_table_rows(batch, known_types(*self.source_schemas), self.becomes_text)
                 for rows in batch.as_lists() if type(batch) is Vector else [batch]:
                     yield rows
 
@@ -82,19 +86,18 @@ class TableReader(Unary[T]):
         return {**super().__getstate__(), "_sources": [], "_schemas": self.source_schemas}
 
 
-class Tables(TableReader[Columns]):
+class Tables(TableReader[Vector]):
     """Each record is one of the parent's batches, as `Columns`."""
 
     def __init__(self, parent: Node[Any], schema: Any) -> None:
         super().__init__(parent)
         self.schema = schema
 
-    async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Columns]:
+    async def compute_batches(self, split: Partition, task: TaskContext) -> Batches[Vector]:
         async with aclosing(self.tables(split, task, self.schema)) as tables:
             async for table in tables:
                 # In pieces that the driver can read within a slice.
-                rows = max(table.num_rows * FRAME_BYTES // max(table.nbytes, 1), 1)
-                yield [Columns(table)[start : start + rows] for start in range(0, table.num_rows, rows)]
+                yield list(Columns(table).in_batches(FRAME_BYTES))
 
 
 class RecordBatches(TableReader[Any]):
@@ -123,7 +126,7 @@ class RecordBatches(TableReader[Any]):
 
 def in_one_piece(table: Any) -> Any:
     """A copy, since a slice would take the whole of its table along to another process."""
-    columns = [pa.concat_arrays(column.chunks) for column in table.columns]
+    columns = [pa.concat_arrays(column.chunks) for column in trimmed(table).columns]
     return pa.RecordBatch.from_arrays(columns, schema=table.schema)
 
 
