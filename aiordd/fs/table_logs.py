@@ -5,15 +5,16 @@ import re
 from collections.abc import Callable, Collection, Coroutine, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from aiordd.core.errors import log
 from aiordd.core.pacing import Pacer
-from aiordd.fs.addresses import Address
 from aiordd.fs.file_errors import FileFormatError
 from aiordd.fs.filesystems import File, Location, join
 from aiordd.fs.requests import for_each
+
+Address = TypeVar("Address")
 
 DELTA_LOG, STREAM_LOG = "_delta_log", "_spark_metadata"
 # The logs of tables whose files also hold rows that were deleted or replaced.

@@ -328,6 +328,13 @@ class _Lowering:
     def _comprehension(
         self, tree: Operation, names: dict[str, Expression], scopes: Mapping[str, Mapping[str, Any]]
     ) -> Expression:
+        """It is written out if its items are known, and otherwise loops over a dict's fields or a list."""
+
+        def passes(conditions: Sequence[Expression]) -> Expression:
+            return _chained(
+                "And", [self._lowered(it, names, scopes) for it in conditions] or [constant(True)]
+            )
+
         is_dict = tree.operator == "DictComp"
         element, parts = Operation("Tuple", tree.operands[: 1 + is_dict]), tree.operands[1 + is_dict :]
         match parts:
@@ -350,18 +357,14 @@ class _Lowering:
                     first: (key := Variable("local", "key")),
                     second: (item := Variable("local", "item")),
                 }
-                tests = [self._lowered(it, names, scopes) for it in conditions] or [constant(True)]
-                made = [self._lowered(part, names, scopes) for part in element.operands]
-                return Operation("EachField", (whole, key, item, _chained("And", tests), *made))
+                test, made = passes(conditions), [self._lowered(it, names, scopes) for it in element.operands]
+                return Operation("EachField", (whole, key, item, test, *made))
         loops = []
         for count in cast("tuple[int, ...]", tree.detail):
             (target, items, *conditions), parts = parts[: count + 2], parts[count + 2 :]
             item, items = Variable("local", "item"), self._lowered(items, names, scopes)
             checks = _bind(target, item, names)
-            test = _chained(
-                "And", [self._lowered(it, names, scopes) for it in conditions] or [constant(True)]
-            )
-            loops.append((items, item, Operation("Then", (*checks, test))))
+            loops.append((items, item, Operation("Then", (*checks, passes(conditions)))))
         result = self._lowered(element if is_dict else element.operands[0], names, scopes)
         for loop in reversed(loops):
             result = Operation("Each", (*loop, result))
