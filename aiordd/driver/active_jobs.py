@@ -16,8 +16,8 @@ from aiordd.core.errors import DataLostError, ResultTooLargeError
 from aiordd.core.lifetimes import finish, wait_shielded
 from aiordd.core.node import Node
 from aiordd.driver.scope import ActionScope
-from aiordd.driver.task_attempt import AttemptContext
-from aiordd.driver.task_spec import task_spec
+from aiordd.driver.tasks.task_attempt import AttemptContext
+from aiordd.driver.tasks.task_spec import task_spec
 from aiordd.planner.plan import PhysicalStage, StageKind
 from aiordd.scheduler.graph import Job, Stage, TaskRequirements
 from aiordd.storage.workspace import STREAMED, pack_cuts

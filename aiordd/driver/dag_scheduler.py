@@ -10,7 +10,7 @@ from aiordd.core.lifetimes import abandon, stop
 from aiordd.driver.active_jobs import ActiveJob
 from aiordd.driver.connection import Connection, Crash
 from aiordd.driver.env import DriverEnv
-from aiordd.driver.task_attempt import AttemptContext
+from aiordd.driver.tasks.task_attempt import AttemptContext
 from aiordd.executors.base import Link, Message
 from aiordd.scheduler.graph import TaskAttempt, WorkerState
 from aiordd.scheduler.state import Abort, Deliver, Launch, Release, Retract, StartLocalityWait, Stop

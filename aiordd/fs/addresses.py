@@ -47,10 +47,10 @@ class Address:
     async def locate(self) -> Location:
         if self.is_local:
             return Location(_LOCAL, self._url)
-        from aiordd.fs.hdfs_files import WebHdfsFileSystem
-        from aiordd.fs.http_files import HttpFileSystem
-        from aiordd.fs.remote_files import RemoteFileSystem
-        from aiordd.fs.s3_files import S3FileSystem
+        from aiordd.fs.remote.hdfs_files import WebHdfsFileSystem
+        from aiordd.fs.remote.http_files import HttpFileSystem
+        from aiordd.fs.remote.remote_files import RemoteFileSystem
+        from aiordd.fs.remote.s3_files import S3FileSystem
 
         # A client would send the user's name as the host, and the rest of the password as the path.
         if any(map(has_unescaped_password, links_of(self._url))):

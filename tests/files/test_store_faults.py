@@ -87,7 +87,7 @@ async def test_http_reads_through_seeded_faults(inline_ctx, web, mode):
 
 async def test_webhdfs_through_seeded_faults(inline_ctx, hdfs, monkeypatch):
     monkeypatch.setattr("aiordd.nodes.io.saving.MB", 1)
-    monkeypatch.setattr("aiordd.fs.remote_files.RemoteFileSystem.request_size", 50)
+    monkeypatch.setattr("aiordd.fs.remote.remote_files.RemoteFileSystem.request_size", 50)
     with faulty_proxy(hdfs.url.replace("webhdfs", "http")) as proxy:
         out = proxy.url.replace("http", "webhdfs") + "/out"
         for seed in range(3):

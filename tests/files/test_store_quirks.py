@@ -246,7 +246,7 @@ async def test_a_late_copy_keeps_its_source(inline_ctx, blobs, monkeypatch):
         await inline_ctx.parallelize(text, 2).save_as_text_file("blobs://c/out", overwrite=True)
     saved = {"c/out/_SUCCESS": b"", "c/out/part-00000": b"c\n", "c/out/part-00001": b"d\n"}
     assert blobs.files == saved
-    monkeypatch.setattr("aiordd.fs.remote_files._COPY_SECONDS", 0)
+    monkeypatch.setattr("aiordd.fs.remote.remote_files._COPY_SECONDS", 0)
     blobs.delays = iter([0, 0, 0, 10**9, *[0] * 100])
     with pytest.raises(OSError, match="did not finish copying"):
         await inline_ctx.parallelize("e", 1).save_as_text_file("blobs://c/out", overwrite=True)
@@ -262,7 +262,7 @@ async def test_the_parts_of_a_large_upload_grow(inline_ctx, blobs, monkeypatch):
             for _ in range(size // 16):
                 yield b"x" * 16
 
-    monkeypatch.setattr("aiordd.fs.remote_files.RemoteFileSystem.request_size", 0.5)
+    monkeypatch.setattr("aiordd.fs.remote.remote_files.RemoteFileSystem.request_size", 0.5)
     monkeypatch.setattr("aiordd.nodes.io.saving.MB", 1)
     await inline_ctx.range(1, num_slices=1).save_as_hadoop_file("blobs://c/out", Bytes())
     assert len(blobs.files["c/out/part-00000"]) == size

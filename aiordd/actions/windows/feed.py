@@ -16,8 +16,8 @@ from aiordd.core.node import Node
 from aiordd.driver.action import Action
 from aiordd.driver.active_jobs import Accept, Outlet, StreamJob
 from aiordd.driver.scope import ActionScope
-from aiordd.driver.task_attempt import AttemptContext
-from aiordd.driver.task_spec import TaskSpec
+from aiordd.driver.tasks.task_attempt import AttemptContext
+from aiordd.driver.tasks.task_spec import TaskSpec
 from aiordd.nodes.io.files import SplitsNode
 from aiordd.nodes.windows.assign import Assigned, AssignWindows
 from aiordd.nodes.windows.records import WindowRecords

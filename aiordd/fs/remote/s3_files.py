@@ -12,7 +12,7 @@ from aiordd.core.errors import log
 from aiordd.core.pacing import Pacer
 from aiordd.fs.file_errors import changed
 from aiordd.fs.filesystems import MB, Entry, File
-from aiordd.fs.remote_files import RemoteFileSystem
+from aiordd.fs.remote.remote_files import RemoteFileSystem
 from aiordd.fs.requests import Backoff, for_each
 
 T = TypeVar("T")

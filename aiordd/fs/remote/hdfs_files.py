@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from aiordd.core.lifetimes import finish
 from aiordd.fs.filesystems import File, HostedRange
-from aiordd.fs.remote_files import RemoteFileSystem
+from aiordd.fs.remote.remote_files import RemoteFileSystem
 from aiordd.fs.requests import retried
 
 T = TypeVar("T")

@@ -40,7 +40,7 @@ def _with_defaults(protocol: str, options: dict[str, Any]) -> dict[str, Any]:
         retries = {"mode": "legacy", "total_max_attempts": 6}
         return {**given, "config_kwargs": {"retries": retries, **(given.get("config_kwargs") or {})}}
     if protocol in ("http", "https") and "get_client" not in given:
-        from aiordd.fs.http_session import open_session
+        from aiordd.fs.remote.http_session import open_session
 
         # As options of the session, these would go to every origin.
         session = dict(given.get("client_kwargs") or {})

@@ -15,10 +15,10 @@ from aiordd.core.errors import AiorddError, redact
 from aiordd.core.lifetimes import finish
 from aiordd.core.pacing import Pacer
 from aiordd.core.urls import links_of, secrets_of, without_secrets
-from aiordd.fs.client_options import options_for, secrets_in
 from aiordd.fs.file_errors import changed
 from aiordd.fs.filesystems import BLOCK_SIZE, MB, Entry, File, FileSystem
 from aiordd.fs.listing import SUCCESS
+from aiordd.fs.remote.client_options import options_for, secrets_in
 from aiordd.fs.requests import for_each, retried
 
 T = TypeVar("T")

@@ -34,10 +34,10 @@ from aiordd.core.task import (
     current_updates,
 )
 from aiordd.driver.connection import Connection
-from aiordd.driver.only_file import only_file
 from aiordd.driver.scope import ActionScope
-from aiordd.driver.task_progress import task_progress
-from aiordd.driver.task_spec import PartitionId, TaskSpec
+from aiordd.driver.tasks.only_file import only_file
+from aiordd.driver.tasks.task_progress import task_progress
+from aiordd.driver.tasks.task_spec import PartitionId, TaskSpec
 from aiordd.executors import wire, worker
 from aiordd.scheduler.graph import Stage, Task, TaskAttempt
 from aiordd.shipping.exceptions import pack_error, unpack_error

@@ -12,11 +12,11 @@ from typing import Any
 
 from aiordd.core.lifetimes import finish
 from aiordd.core.urls import without_secrets
-from aiordd.fs.client_options import options_for
 from aiordd.fs.compression import codec_named
 from aiordd.fs.file_errors import changed
 from aiordd.fs.filesystems import MB, Blocks, Entry, File
-from aiordd.fs.remote_files import RemoteFileSystem
+from aiordd.fs.remote.client_options import options_for
+from aiordd.fs.remote.remote_files import RemoteFileSystem
 from aiordd.fs.requests import Backoff, retried
 
 _PARTIAL, _PAST_THE_END = 206, 416

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from aiordd.core.readings import Position
 from aiordd.core.task import Metrics
-from aiordd.driver.task_spec import PartitionId, TaskSpec
+from aiordd.driver.tasks.task_spec import PartitionId, TaskSpec
 from aiordd.executors.worker import TaskReport
 
 # A shuffle's keys come in batches of at least this many, but for the last of each segment.
