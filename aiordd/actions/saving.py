@@ -63,6 +63,7 @@ async def save(
     async with committer.staged():
         saving = SaveNode(node, writer, keys)
         files = list(chain.from_iterable(await driver.run(placed_at(saving, address))))
+        committer.typed_keys = [key for key in keys if not any(key in file.text_keys for file in files)]
         if isinstance(output_format, TableOutputFormat):
             output_format.source_schemas = saving.source_schemas
             earlier = await committer.earlier_file(file.name for file in files)

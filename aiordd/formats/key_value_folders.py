@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from datetime import date
+from datetime import date, datetime
 from math import isfinite
 from numbers import Real
 from typing import Any
@@ -65,6 +65,23 @@ def texts_in(folders: str) -> dict[str, str | None]:
     """The columns that a path of folders gives, as text."""
     pairs = (name.split("=", 1) for name in folders.split("/") if name.find("=") > 0)
     return {unquote(key): None if text == _NULL else unquote(text) for key, text in pairs}
+
+
+def meaning_of(folders: str, typed_keys: Collection[str]) -> tuple[object, ...]:
+    """The same for all spellings of one path of folders. `typed_keys` are those whose values are not text."""
+    texts = texts_in(folders).items()
+    return tuple((key, _value_of(text) if text and key in typed_keys else text) for key, text in texts)
+
+
+def _value_of(text: str) -> object:
+    from decimal import Decimal  # Late, for a quick start.
+
+    with suppress(ArithmeticError):
+        if (number := Decimal(text)).is_finite():
+            return number
+    with suppress(ValueError):
+        return datetime.fromisoformat(text)
+    return text.lower()
 
 
 class FolderColumns:

@@ -5,6 +5,7 @@ import functools
 import io
 import marshal
 import pickle
+import pkgutil
 from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
@@ -60,6 +61,8 @@ class ClassSafePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is object or id(obj) in sentinels.tokens:
             return sentinels.reduce(obj)
+        if isinstance(obj, type) and (obj.__module__, obj.__name__) == ("builtins", "MonthDayNano"):
+            return pkgutil.resolve_name, ("pyarrow:MonthDayNano",)  # It does not say where it lives.
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and reduced is not NotImplemented and len(reduced) == 6:
             if obj not in _foreign:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 
@@ -74,3 +75,26 @@ async def test_a_long_list_does_not_travel_with_each_row(tmp_path, ordered):
             some = await rows.filter(lambda row: row["n"] % 1000 == 0).to_arrow()
             assert some["id"].to_pylist() == names[::1000] * 10
             assert (await rows.to_arrow())["id"].to_pylist() == names * 10
+
+
+@pytest.mark.parametrize("added", [["high", "mid", "low"], [str(n) for n in range(300)]])
+async def test_added_values_need_no_room_and_claim_no_order(inline_ctx, tmp_path, added):
+    await inline_ctx.from_arrow(levels(), 1).save_as_parquet_file(tmp_path)
+    earlier = set(tmp_path.iterdir())
+    await inline_ctx.parallelize([{"level": it} for it in added], 1).save_as_parquet_file(
+        tmp_path, append=True
+    )
+    (new,) = set(tmp_path.iterdir()) - earlier
+    column = pd.read_parquet(new)["level"]
+    assert (list(column), column.cat.ordered) == (added, False)
+    assert await inline_ctx.parquet_file(tmp_path).count() == 3 + len(added)
+
+
+async def test_categories_in_lists_are_trimmed_too(tmp_path):
+    lists = [None if n % 7 == 0 else [f"customer-{n:012}"] * (n % 3) for n in range(60_000)]
+    frame = pl.DataFrame({"ids": lists}).cast({"ids": pl.List(pl.Categorical)})
+    async with aiordd.Context(workers=1, max_result_size="4MB") as ctx:
+        assert (await ctx.from_arrow(frame).to_arrow())["ids"].to_pylist() == lists
+        await ctx.from_arrow(frame).save_as_parquet_file(tmp_path)
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 2**20
+    assert pl.read_parquet(tmp_path / "*.parquet")["ids"].to_list() == lists

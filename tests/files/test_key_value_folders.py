@@ -200,3 +200,45 @@ async def test_a_column_that_cannot_name_folders_is_named(inline_ctx, tmp_path):
     with pytest.raises(TypeError, match="a list in 'tags' cannot name a folder"):
         rows = inline_ctx.from_arrow(pa.table({"n": [1], "tags": [["a"]]}))
         await rows.save_as_parquet_file(tmp_path, partition_by=["tags"])
+
+
+@pytest.mark.parametrize(
+    ("spelling", "value", "is_the_same"),
+    [
+        ("C++", "C++", True),
+        ("Korea,%20South", "Korea, South", True),
+        ("01", 1, True),
+        ("7", 7.0, True),
+        ("True", True, True),
+        ("2027-01-01%2001:00:00.000000+01", datetime(2027, 1, 1, tzinfo=UTC), True),
+        ("1.10", "1.1", False),
+        ("01", "1", False),
+        ("%5F_HIVE_DEFAULT_PARTITION__", None, False),
+    ],
+)
+async def test_a_folder_is_replaced_however_it_is_spelt(
+    inline_ctx, write, tmp_path, spelling, value, is_the_same
+):
+    write(f"k={spelling}/j=1/a.csv", "x\nold\n")
+    write(f"k={spelling}/j=2/a.csv", "x\nother\n")
+    rows = inline_ctx.parallelize([{"k": value, "j": 1, "x": "new"}])
+    await rows.save_as_csv_file(tmp_path, partition_by=["k", "j"], overwrite="partitions")
+    found = await inline_ctx.csv_file(tmp_path).map(lambda row: row["x"]).collect()
+    assert sorted(found) == (["new", "other"] if is_the_same else ["new", "old", "other"])
+
+
+@pytest.mark.parametrize("keys", [(1, 2.5), (Decimal("1.5"), Decimal("1.25"))])
+async def test_an_appended_key_may_be_of_a_wider_type(inline_ctx, tmp_path, keys):
+    for key in keys:
+        rows = inline_ctx.parallelize([{"k": key, "x": 0}])
+        await rows.save_as_parquet_file(tmp_path, partition_by=["k"], append=True)
+    assert sorted((await inline_ctx.parquet_file(tmp_path).to_arrow())["k"].to_pylist()) == sorted(keys)
+
+
+async def test_keys_appended_to_another_programs_table_read_as_its_own_do(inline_ctx, tmp_path):
+    pq.write_to_dataset(pa.table({"k": [date(2027, 1, 1)], "x": [0]}), tmp_path, ["k"])
+    for day in (2, 3):
+        rows = inline_ctx.parallelize([{"k": date(2027, 1, day), "x": 0}])
+        await rows.save_as_parquet_file(tmp_path, partition_by=["k"], append=True)
+    days = await inline_ctx.parquet_file(tmp_path).map(lambda row: row["k"]).collect()
+    assert days == ["2027-01-01", "2027-01-02", "2027-01-03"]

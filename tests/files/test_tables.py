@@ -420,3 +420,42 @@ async def test_a_row_group_larger_than_memory_is_read_a_piece_at_a_time(tmp_path
         pq.write_table(table.slice(1), tmp_path / "in.parquet")
         with pytest.raises(aiordd.FileChangedError):
             await rows.count()
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [({"a": 1}, {"a": 2, "b": "new"}), ([{"a": 1}], [{"a": 2, "b": "new"}]), ([], ["a"])],
+)
+async def test_an_append_may_add_inside_a_column(inline_ctx, tmp_path, old, new):
+    await inline_ctx.parallelize([{"n": 0, "v": old}]).save_as_parquet_file(tmp_path)
+    await inline_ctx.parallelize([{"n": 1, "v": new}]).save_as_parquet_file(tmp_path, append=True)
+    rows = inline_ctx.parquet_file(tmp_path).map(lambda row: (row["n"], row["v"]))
+    assert await rows.collect_as_map() == {0: old, 1: new}
+
+
+async def test_an_append_drops_no_field_of_a_maps_values(inline_ctx, tmp_path):
+    def rows(value):
+        kind = pa.map_(pa.string(), pa.array([value]).type)
+        return inline_ctx.from_arrow(pa.table({"v": pa.array([[("k", value)]], kind)}))
+
+    await rows({"a": 1}).save_as_parquet_file(tmp_path)
+    with pytest.raises(TypeError, match="no field 'b'"):
+        await rows({"a": 1, "b": 2}).save_as_parquet_file(tmp_path, append=True)
+
+
+async def test_an_evenly_spaced_index_is_read_from_parquet(inline_ctx, tmp_path):
+    frame = pd.DataFrame({"x": range(100)}, pd.RangeIndex(500, 200, -3, name="id"))
+    frame.to_parquet(path := tmp_path / "a.parquet", row_group_size=7)
+    rows = inline_ctx.parquet_file(path, 4)
+    assert await rows.collect() == frame.reset_index().to_dict("records")
+    assert await rows.map(lambda row: row["id"]).sum() == sum(frame.index)
+    assert await rows.filter(lambda row: row["x"] == 50).collect() == [{"x": 50, "id": 350}]
+    assert await inline_ctx.parquet_file(path, columns=["x"]).first() == {"x": 0}
+
+
+async def test_intervals_and_arrays_of_text_can_be_moved(ctx, tmp_path):
+    (row,) = await ctx.from_arrow(duckdb.sql("SELECT INTERVAL 1 DAY AS v")).repartition(2).collect()
+    assert row["v"] == pa.MonthDayNano([0, 1, 0])
+    frame = pl.DataFrame({"v": pl.Series([["a"], ["b"]], dtype=pl.Array(pl.String, 1)), "n": [1, 2]})
+    await ctx.from_arrow(frame).save_as_parquet_file(tmp_path, partition_by=["n"])
+    assert await ctx.parquet_file(tmp_path).collect() == frame.to_dicts()

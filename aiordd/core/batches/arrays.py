@@ -98,10 +98,23 @@ def with_leaves(kind: Any, change: Callable[[Any], Any]) -> Any:
     """`kind`, with what `change` makes of each type that its structs and lists hold."""
     if pa.types.is_struct(kind):
         return pa.struct([field.with_type(with_leaves(field.type, change)) for field in kind])
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        member = kind.value_field.with_type(with_leaves(kind.value_type, change))
-        return pa.list_(member) if pa.types.is_list(kind) else pa.large_list(member)
-    return change(kind)
+    return with_member(kind, with_leaves(kind.value_type, change)) if is_list(kind) else change(kind)
+
+
+def is_list(kind: Any) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not pa.types.is_map(
+        kind
+    )
+
+
+def with_member(kind: Any, member: Any) -> Any:
+    """The same kind of list, of another type of item."""
+    field = kind.value_field.with_type(member)
+    return (
+        pa.large_list(field)
+        if pa.types.is_large_list(kind)
+        else pa.list_(field, getattr(kind, "list_size", -1))
+    )
 
 
 def has_union(kind: Any) -> bool:

@@ -1,9 +1,11 @@
 """The rows of a table, as a reader or a user gave it. Table writers keep its columns' types."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from aiordd.core.batches.arrays import Array, pa, struct_of, with_leaves
-from aiordd.core.batches.dictionaries import bytes_used, reconciled
+from aiordd.core.batches.dictionaries import bytes_used, ordered_bytes, reconciled
 from aiordd.core.batches.vector import Vector, in_one_piece, table_bytes, table_from
 
 # What pandas calls an index that has no name.
@@ -25,7 +27,8 @@ class Columns(Vector):
     @classmethod
     def of(cls, data: Any) -> "Columns":
         """The rows of anything that `is_table`."""
-        table = _with_counted_index(pa.RecordBatchReader.from_stream(data).read_all())
+        table = pa.RecordBatchReader.from_stream(data).read_all()
+        table = with_index(table, counted_index(table.schema, table.num_rows))
         names = table.schema.names
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two columns are named {repeated[0]!r}, so a row cannot be a dict; rename one")
@@ -43,6 +46,10 @@ class Columns(Vector):
     @property
     def size(self) -> int:
         return bytes_used(self.table)
+
+    def in_frames(self, size: int) -> Iterator[Vector]:
+        """Pieces to send one by one: of about `size` bytes, or as large as what each must repeat."""
+        return self.in_batches(max(size, ordered_bytes(self.table)))
 
     def __len__(self) -> int:
         return int(self.table.num_rows)
@@ -73,13 +80,21 @@ def is_table(value: object) -> bool:
     return hasattr(kind, "__arrow_c_stream__") and not (hasattr(kind, "dtype") or hasattr(kind, "chunks"))
 
 
-def _with_counted_index(table: Any) -> Any:
+def counted_index(schema: Any, rows: int) -> dict[str, range]:
     """pandas exports a named index as a column, but only as metadata if its values are evenly spaced."""
-    for index in (table.schema.pandas_metadata or {}).get("index_columns", ()):
-        if isinstance(index, dict) and index["name"] not in (None, *table.schema.names):
-            values = pa.arange(index["start"], index["stop"], index["step"])
-            if len(values) == table.num_rows:
-                table = table.append_column(str(index["name"]), values)
+    found = {}
+    with suppress(ValueError, LookupError, TypeError, AttributeError):  # The metadata is anyone's text.
+        for index in (schema.pandas_metadata or {}).get("index_columns", ()):
+            if isinstance(index, dict) and index["name"] not in (None, *schema.names):
+                found[str(index["name"])] = range(index["start"], index["stop"], index["step"])
+    return {name: values for name, values in found.items() if len(values) == rows}
+
+
+def with_index(table: Any, index: Mapping[str, range], start: int = 0) -> Any:
+    """`table` holds the rows from `start` on."""
+    for name, values in index.items():
+        own = values[start : start + table.num_rows]
+        table = table.append_column(name, pa.arange(own.start, own.stop, own.step))
     return table
 
 

@@ -5,7 +5,7 @@ Every slice has the whole list, and two chunks of one column may have different 
 
 from typing import Any
 
-from aiordd.core.batches.arrays import Array, pa, types_in, with_leaves
+from aiordd.core.batches.arrays import Array, as_numpy, from_numpy, is_list, np, pa, types_in, with_leaves
 
 # A smaller list costs little to send again, so it keeps its order and the values that no row uses.
 _WORTH_TRIMMING = 64 * 1024
@@ -15,16 +15,36 @@ def _has_dictionary(kind: Any) -> bool:
     return any(map(pa.types.is_dictionary, types_in(kind)))
 
 
+def _members(array: Array) -> list[Array]:
+    """What the rows of a struct or a list hold, if that includes a dictionary."""
+    if not _has_dictionary(kind := array.type):
+        return []
+    if pa.types.is_struct(kind):
+        return [array.field(index) for index in range(kind.num_fields)]
+    return [array.flatten()] if is_list(kind) else []
+
+
+def _dictionaries_in(array: Array) -> list[Array]:
+    if pa.types.is_dictionary(array.type):
+        return [array]
+    return [found for member in _members(array) for found in _dictionaries_in(member)]
+
+
 def bytes_used(data: Any) -> int:
     """The size of an array or a table, with only its rows' share of each dictionary."""
     if isinstance(data, pa.Table):
         return sum(bytes_used(chunk) for column in data.columns for chunk in column.chunks)
-    if pa.types.is_dictionary(data.type):
-        values = data.dictionary
-        return int(data.indices.nbytes + values.nbytes * min(len(data) / (len(values) or 1), 1))
-    if pa.types.is_struct(data.type) and _has_dictionary(data.type):
-        return sum(bytes_used(data.field(index)) for index in range(data.type.num_fields))
-    return int(data.nbytes)
+    unused = (
+        it.dictionary.nbytes * max(1 - len(it) / (len(it.dictionary) or 1), 0)
+        for it in _dictionaries_in(data)
+    )
+    return int(data.nbytes - sum(unused))
+
+
+def ordered_bytes(table: Any) -> int:
+    """What goes with any slice of the table, however short."""
+    chunks = (chunk for column in table.columns for chunk in column.chunks[:1])
+    return sum(it.dictionary.nbytes for chunk in chunks for it in _dictionaries_in(chunk) if it.type.ordered)
 
 
 def trimmed(table: Any) -> Any:
@@ -38,10 +58,14 @@ def trimmed(table: Any) -> Any:
 
 def _trimmed(array: Array) -> Array:
     kind = array.type
-    if pa.types.is_struct(kind) and _has_dictionary(kind):
-        members = [_trimmed(array.field(index)) for index in range(kind.num_fields)]
+    if members := list(map(_trimmed, _members(array))):
         absent = array.is_null() if array.null_count else None
-        return pa.StructArray.from_arrays(members, fields=list(kind), mask=absent)
+        if pa.types.is_struct(kind):
+            return pa.StructArray.from_arrays(members, fields=list(kind), mask=absent)
+        if not pa.types.is_fixed_size_list(kind):
+            ends = np.cumsum(as_numpy(array.value_lengths().fill_null(0)))
+            offsets = from_numpy(np.concatenate([[0], ends])).cast(array.offsets.type)
+            return type(array).from_arrays(offsets, members[0], type=kind, mask=absent)
     # Only the whole of an ordered list says how its values compare.
     if pa.types.is_dictionary(kind) and not kind.ordered:
         values = array.dictionary
@@ -81,12 +105,7 @@ def reconciled(table: Any) -> Any:
 
 
 def _lists_in(array: Array) -> list[Array]:
-    if pa.types.is_dictionary(array.type):
-        return [array.dictionary]
-    if not _has_dictionary(array.type):
-        return []
-    members = array.flatten() if pa.types.is_struct(array.type) else [array.values]
-    return [values for member in members for values in _lists_in(member)]
+    return [found.dictionary for found in _dictionaries_in(array)]
 
 
 def _with_wide_index(kind: Any) -> Any:

@@ -14,6 +14,7 @@ from aiordd.core.batches.dictionaries import bytes_used, trimmed
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 2048, 256 * 1024
 # Small enough for a step's kernels to stay within a time slice.
 BATCH_BYTES = 2**20
+MOST_ROWS = BATCH_BYTES // 8
 
 
 class Vector(Batch[Any]):
@@ -44,7 +45,7 @@ class Vector(Batch[Any]):
             return Vector(self.array[index])
         return to_python(self.array.slice(range(len(self))[index], 1))[0]
 
-    def in_batches(self, size: int = BATCH_BYTES, most_rows: int = BATCH_BYTES // 8) -> "Iterator[Vector]":
+    def in_batches(self, size: int = BATCH_BYTES, most_rows: int = MOST_ROWS) -> "Iterator[Vector]":
         rows = min(max(size * len(self) // max(self.size, 1), 1), most_rows)
         return (self[start : start + rows] for start in range(0, len(self), rows))
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any
 
-from aiordd.core.batches.arrays import pa
+from aiordd.core.batches.arrays import is_list, pa, types_in, with_member
 from aiordd.core.batches.dictionaries import reconciled
 from aiordd.formats.arrow.conversion import unfit
 
@@ -50,6 +50,22 @@ def _wider(name: str, first: Any, second: Any) -> Any:
     return wider
 
 
+def beside(earlier: Any, wide: Any) -> Any:
+    """The type for new files of a column that has the type `earlier` in files that stay.
+
+    Some readers go by the first file's types, so values must fit those. Only what they lack is added.
+    """
+    if earlier in (wide, pa.null()):
+        return wide
+    if pa.types.is_struct(earlier) and pa.types.is_struct(wide):
+        known = {field.name: field.type for field in earlier}
+        return pa.struct([it.with_type(beside(known.get(it.name, it.type), it.type)) for it in wide])
+    if is_list(earlier) and is_list(wide):
+        return with_member(earlier, beside(earlier.value_type, wide.value_type))
+    # New values may be many, and have no place in its order.
+    return pa.dictionary(pa.int32(), earlier.value_type) if pa.types.is_dictionary(earlier) else earlier
+
+
 def conformed(table: Any, schema: Any) -> Any:
     """`table` in `schema`, with nulls for the columns that it lacks."""
     if table.schema == schema:
@@ -65,6 +81,8 @@ def conformed(table: Any, schema: Any) -> Any:
 
 
 def _cast(column: Any, field: Any) -> Any:
+    if lost := _field_names(column.type) - _field_names(field.type):  # pyarrow would drop them.
+        raise unfit(field.name, f"{field.type} has no field {min(lost)!r}")
     cast = column.cast(field.type)
     # pyarrow's checks let a double be rounded to a narrower float, even to infinity.
     if "float" in str(field.type) and "double" in str(column.type):
@@ -72,6 +90,10 @@ def _cast(column: Any, field: Any) -> Any:
         if not (back.equals(column) or repr(back.to_pylist()) == repr(column.to_pylist())):
             raise unfit(field.name, f"they would be rounded by becoming {field.type}")
     return cast
+
+
+def _field_names(kind: Any) -> set[str]:
+    return {name for part in types_in(kind) if pa.types.is_struct(part) for name in part.names}
 
 
 def concatenated(tables: Sequence[Any]) -> Any:

@@ -54,12 +54,15 @@ class Committer:
         mode: Mode = "create",
         keys: Sequence[str] = (),
         extension: str = "",
+        typed_keys: Sequence[str] = (),
         remedy: str = "pass overwrite=True to replace it",
     ) -> None:
         self._system, self._folder = location
         self._path = location.path
         self._job = job
         self._mode, self._keys, self._extension = mode, keys, extension
+        # Those of `keys` whose new values are not text. It must be set before the commit.
+        self.typed_keys = typed_keys
         self._remedy = remedy
         self._marker = join(self._folder, COMMITTING)
         self._temporary = join(self._folder, TEMPORARY)
@@ -112,7 +115,7 @@ class Committer:
     async def _earlier_output(self, written: set[str]) -> EarlierOutput:
         location = Location(self._system, self._folder)
         earlier = EarlierOutput(location, self._mode, self._keys, self._extension, self._remedy)
-        await earlier.survey(written)
+        await earlier.survey(written, self.typed_keys)
         spellings = {name.lower(): name for name in earlier.folders if self._mode in KEEPING}
         twins = [name for name in written if spellings.setdefault(name.lower(), name) != name]
         if twins and await self._system.entry(join(self.staging.name, SUCCESS.lower())):
@@ -140,7 +143,7 @@ class Committer:
         if self._mode in KEEPING:
             # Under another key, since a version that knows only "files" would replace what must stay.
             plan |= {"mode": self._mode, "keys": list(self._keys), "extension": self._extension}
-            plan["added"] = plan.pop("files")
+            plan |= {"typed_keys": list(self.typed_keys), "added": plan.pop("files")}
         content, written = json.dumps(plan).encode(), folders_of(files)
         set_aside: list[_Moves] = []
         published: list[_Moves] = []

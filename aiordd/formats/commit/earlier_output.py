@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 from urllib.parse import unquote
 
 from aiordd.core.pacing import Pacer
+from aiordd.formats.key_value_folders import meaning_of
 from aiordd.fs.compression import codec_of
 from aiordd.fs.filesystems import Entry, Location, join
 from aiordd.fs.listing import (
@@ -64,11 +65,13 @@ class EarlierOutput:
         self.replaced: list[str] = []
         self.folders: list[str] = []
 
-    async def survey(self, written: Collection[str] = ()) -> None:
+    async def survey(self, written: Collection[str], typed_keys: Collection[str]) -> None:
         """Raises if the save may not go here. Of output that stays, it reads only the `written` folders
         and enough others to find a file that stays, so adding a day costs the same however many there are."""
         system, root = self._location
         level, others, pacer = [""], list[str](), Pacer()
+        # Another program, or a value of another type, may have spelt a written folder's name otherwise.
+        written, meanings = set(written), {meaning_of(name, typed_keys) for name in written}
         while level:
             listings = await system.children_of([join(root, folder) if folder else root for folder in level])
             if level == [""] and self._mode in KEEPING and not all(map(is_hidden, listings[0])):
@@ -88,6 +91,8 @@ class EarlierOutput:
                         self._check_replaced(name, entry)
                     if entry.is_folder and not is_hidden(entry):
                         inner.append(name)
+                        if self._mode == "partitions" and meaning_of(name, typed_keys) in meanings:
+                            written.add(name)
                         if entry.is_link and (
                             self._mode == "overwrite" or (self._mode == "partitions" and name in written)
                         ):

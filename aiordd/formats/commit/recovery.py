@@ -73,7 +73,7 @@ async def _undo_or_finish(location: Location, plan: dict[str, Any], files: Any, 
         with suppress(FileExistsError):
             await location.system.create(finishing, b"")
         layout = plan.get("mode", "overwrite"), plan.get("keys", ()), plan.get("extension", "")
-        await Committer(location, plan["job"], *layout).resume_commit(files)
+        await Committer(location, plan["job"], *layout, plan.get("typed_keys", ())).resume_commit(files)
     undoings.pop(key, None)
 
 

@@ -10,15 +10,15 @@ from functools import partial
 from typing import Any
 
 from aiordd.core.batches.arrays import load_arrow, pa, row_bytes, widened
-from aiordd.core.batches.columns import Columns, without_columns
+from aiordd.core.batches.columns import Columns, counted_index, with_index, without_columns
 from aiordd.core.batches.streams import Batches
-from aiordd.core.batches.vector import BATCH_BYTES
+from aiordd.core.batches.vector import BATCH_BYTES, MOST_ROWS
 from aiordd.core.lifetimes import finish
 from aiordd.core.scan import Scan
 from aiordd.core.task import TaskContext
 from aiordd.formats.input import FileInputFormat, FileSplit, converted
 from aiordd.formats.parquet.int96 import exact_times
-from aiordd.formats.parquet.statistics import MOST_ROWS, batch_rows, bounds_of, repetitive_text
+from aiordd.formats.parquet.statistics import batch_rows, bounds_of, repetitive_text
 from aiordd.fs.file_errors import FileChangedError, malformed
 from aiordd.fs.filesystems import KB, MB, File
 from aiordd.fs.requests import for_each
@@ -100,7 +100,11 @@ class ParquetInputFormat(FileInputFormat[dict[str, Any]]):
         return file, source, reader
 
     async def schema_of(self, file: File) -> Any:
-        return (await self._open(file))[2].schema_arrow
+        _, _, reader = await self._open(file)
+        schema = reader.schema_arrow
+        for name in counted_index(schema, reader.metadata.num_rows):
+            schema = schema.append(pa.field(name, pa.int64()))
+        return schema
 
     async def read_batches(self, split: FileSplit, task: TaskContext) -> Batches[dict[str, Any]]:
         file, source, reader = await self._open(split.file)
@@ -111,7 +115,8 @@ class ParquetInputFormat(FileInputFormat[dict[str, Any]]):
             if name in schema.names and self.scan.wants(name)
         ]
         prefixes, excludes = tuple(name + "." for name in names), self.scan.excludes
-        folders = self.folder_columns.bounds(file, schema.names, schema) if excludes else {}
+        counted, end_row = counted_index(schema, reader.metadata.num_rows), 0
+        folders = self.folder_columns.bounds(file, [*schema.names, *counted], schema) if excludes else {}
         folders = {name: it for name, it in folders.items() if self.columns is None or name in self.columns}
         parquet = await load_parquet()
         # Not `reader.schema`, whose reference cycle would keep each file's footer until a collection.
@@ -125,6 +130,7 @@ class ParquetInputFormat(FileInputFormat[dict[str, Any]]):
         coded: list[str] = []
         for index in range(reader.num_row_groups):
             group = reader.metadata.row_group(index)
+            first_row, end_row = end_row, end_row + group.num_rows
             chunks = list(map(group.column, range(group.num_columns)))
             spans = list(map(_span, chunks))
             offset = min(spans)[0] if spans else 0
@@ -136,7 +142,8 @@ class ParquetInputFormat(FileInputFormat[dict[str, Any]]):
                 continue
             if not names:
                 for start in range(0, group.num_rows, MOST_ROWS):
-                    yield without_columns(min(group.num_rows - start, MOST_ROWS), schema.metadata)
+                    bare = without_columns(min(group.num_rows - start, MOST_ROWS), schema.metadata)
+                    yield Columns(with_index(bare.table, counted, first_row + start))
                 continue
             if keeps_codes:
                 coded, keeps_codes = repetitive_text(chunks, schema), False
@@ -151,6 +158,7 @@ class ParquetInputFormat(FileInputFormat[dict[str, Any]]):
             try:
                 tables = _tables(reader, wrapping, index, size, names, legacy)
                 while table := await finish(_next_in_thread(tables)) if source.fetch else next(tables, None):
+                    table = with_index(table, counted, first_row + rows_read)
                     rows_read += table.num_rows
                     file.reached(offset + (max(spans)[1] - offset) * rows_read // group.num_rows)
                     for some in _narrow_enough(Columns(table), coded):

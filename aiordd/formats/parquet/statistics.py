@@ -6,12 +6,11 @@ from contextlib import suppress
 from typing import Any
 
 from aiordd.core.batches.arrays import pa
-from aiordd.core.batches.vector import BATCH_BYTES
+from aiordd.core.batches.vector import BATCH_BYTES, MOST_ROWS
 from aiordd.core.scan import Bounds
 
 # Text that takes less than this a row is stored as numbers into a short dictionary.
 _BYTES_OF_A_CODE = 3
-MOST_ROWS = 131_072
 
 
 def bounds_of(chunks: Sequence[Any], schema: Any) -> dict[str, Bounds]:

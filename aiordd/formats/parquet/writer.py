@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import aclosing
 from functools import partial
-from itertools import chain
 from typing import Any
 
 from aiordd.core.batches.arrays import pa
@@ -17,6 +16,7 @@ from aiordd.core.lifetimes import finish
 from aiordd.core.task import TaskContext
 from aiordd.formats.arrow.conversion import table_of
 from aiordd.formats.arrow.schemas import (
+    beside,
     checked_schema,
     concatenated,
     conformed,
@@ -97,7 +97,7 @@ class ParquetOutputFormat(TableOutputFormat):
             try:
                 return parquet.ParquetWriter(
                     outbox,
-                    with_written_types(stored, self._of_folders(schema)),
+                    with_written_types(stored, [it for it in schema if it.name in self.folder_keys]),
                     compression=self._compression,
                     write_page_checksum=True,
                     dictionary_pagesize_limit=_DICTIONARY_SIZE,
@@ -148,11 +148,16 @@ class ParquetOutputFormat(TableOutputFormat):
             yield joined(tables)
 
     def widest(self, schemas: Sequence[bytes], existing: bytes | None) -> bytes:
-        earlier = [] if existing is None else [unpacked(existing)]
-        wide = widest([*earlier, *map(unpacked, schemas)])
-        # Files that are there already cannot be widened, and some readers go by the first file's types.
-        kept = {field.name: field.type for field in chain(*earlier) if field.type != pa.null()}
-        return packed(pa.schema([field.with_type(kept.get(field.name, field.type)) for field in wide]))
+        if existing is None:
+            return packed(widest(list(map(unpacked, schemas))))
+        earlier = unpacked(existing)
+        kept, fields = {field.name: field.type for field in earlier}, []
+        for field in widest([earlier, *map(unpacked, schemas)]):
+            if field.name not in self.folder_keys:
+                fields.append(field.with_type(beside(kept.get(field.name, field.type), field.type)))
+            elif field.name in kept:  # Or else the table's folders have no types, and new ones must not.
+                fields.append(field)
+        return packed(pa.schema(fields))
 
     def schema_of_nothing(self) -> bytes | None:
         if self._given is None and not self.source_schemas:

@@ -45,6 +45,7 @@ class FolderBuckets:
         self._rows: defaultdict[str, list[_Stored]] = defaultdict(list)
         # For each folder, one row of its columns for each way that they were typed.
         self.folder_rows: defaultdict[str, dict[object, Sequence[Any]]] = defaultdict(dict)
+        self.text_keys: set[str] = set()
 
     async def fill(self, batches: Batches[Any]) -> None:
         # The driver has no pool, and writes only to a file system in its own memory.
@@ -86,6 +87,10 @@ class FolderBuckets:
         if len(names) == len(self._keys):
             raise ValueError("partition_by has all of a record's columns, and leaves none for the files")
 
+    def _add_folder(self, folder: str, types: object, batch: Sequence[Any], row: dict[str, Any]) -> None:
+        self.folder_rows[folder][types] = batch
+        self.text_keys.update(key for key, value in row.items() if isinstance(value, str))
+
     def _of_dicts(self, batches: Iterable[Sequence[Any]]) -> Iterator[tuple[str, _Stored | None]]:
         """None after each batch, so that the task can pause."""
         groups: defaultdict[str, list[Any]] = defaultdict(list)
@@ -102,7 +107,7 @@ class FolderBuckets:
                 types = tuple(map(type, values))
                 folder = name_of(*values) if _PLAIN.issuperset(types) else folder_of(self._keys, values)
                 if types not in self.folder_rows[folder]:
-                    self.folder_rows[folder][types] = [dict(zip(self._keys, values, strict=True))]
+                    self._add_folder(folder, types, [own := dict(zip(self._keys, values, strict=True))], own)
                 if self._keeps_misread:
                     row.update(pair for pair in zip(self._keys, values, strict=True) if is_misread(pair[1]))
                 groups[folder].append(row)
@@ -126,7 +131,7 @@ class FolderBuckets:
         for number, (row, positions) in enumerate(zip(values, groups[_POSITIONS + "_list"], strict=True)):
             folder = folder_of(self._keys, list(row.values()))
             if types not in self.folder_rows[folder]:
-                self.folder_rows[folder][types] = values[number : number + 1]
+                self._add_folder(folder, types, values[number : number + 1], row)
             yield folder, partial(_taken, rest, positions.values)
 
     async def rows_of(self, folder: str) -> Batches[Any]:

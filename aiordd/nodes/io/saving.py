@@ -1,7 +1,7 @@
 """Writes each partition of a dataset to staged files of its own."""
 
 import copy
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
@@ -36,6 +36,8 @@ class StagedFile(NamedTuple):
     name: str
     staged: str
     schema: bytes | None
+    # The keys of its folders whose values are text.
+    text_keys: Collection[str] = ()
 
 
 @dataclass(frozen=True)
@@ -169,7 +171,8 @@ class SaveNode(TableReader[StagedFile]):
             await buckets.fill(batches)
         for folder, by_types in buckets.folder_rows.items():
             async with aclosing(buckets.rows_of(folder)) as rows:
-                yield await write(f"{folder}/{name}", rows, folder_rows=list(by_types.values()))
+                files = await write(f"{folder}/{name}", rows, folder_rows=list(by_types.values()))
+            yield [file._replace(text_keys=buckets.text_keys) for file in files]
 
     async def _marked(self, file: StagedFile) -> StagedFile:
         if not self._marks_finished:

@@ -10,7 +10,7 @@ from aiordd.core.batches.arrays import from_numpy, load_arrow, np
 from aiordd.core.batches.columns import Columns
 from aiordd.core.batches.refill import all_records
 from aiordd.core.batches.streams import BATCH_RECORDS, Batches
-from aiordd.core.batches.vector import Vector
+from aiordd.core.batches.vector import MOST_ROWS, Vector
 from aiordd.core.builtin_node import BuiltinNode
 from aiordd.core.dependency import OneToOneDependency
 from aiordd.core.node_state import Partition, numbered
@@ -102,10 +102,11 @@ class _Frames(BuiltinNode[bytes]):
             start = share.start + ends[-1]
             if start == share.stop:
                 return None
-            some = self.records[start : min(share.stop, start + FRAME_RECORDS)]
-            if isinstance(some, Columns):
-                frame, count = dumps(some := next(some.in_batches(FRAME_BYTES))), len(some)
+            if isinstance(self.records, Columns):
+                some = next(self.records[start : min(share.stop, start + MOST_ROWS)].in_frames(FRAME_BYTES))
+                frame, count = dumps(some), len(some)
             else:
+                some = self.records[start : min(share.stop, start + FRAME_RECORDS)]
                 frame, count = next(self._framer.frames(some))
             frames.append(frame)
             ends.append(ends[-1] + count)

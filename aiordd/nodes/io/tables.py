@@ -97,7 +97,7 @@ class Tables(TableReader[Vector]):
         async with aclosing(self.tables(split, task, self.schema)) as tables:
             async for table in tables:
                 # In pieces that the driver can read within a slice.
-                yield list(Columns(table).in_batches(FRAME_BYTES))
+                yield list(Columns(table).in_frames(FRAME_BYTES))
 
 
 class RecordBatches(TableReader[Any]):
