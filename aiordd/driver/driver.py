@@ -116,11 +116,12 @@ class Driver:
                 if failure is error:
                     raise
                 raise failure from None
+            else:
+                if watch is not None:
+                    watch.ended(None)  # While the blocks that it counts are still there.
+                return result
             finally:
                 scope.release()
-            if watch is not None:
-                watch.ended(None)
-            return result
 
         def forget(task: asyncio.Future[T]) -> None:
             if not task.cancelled():

@@ -303,3 +303,12 @@ async def test_too_many_errors_name_their_step(ctx, on):
         await ctx.parallelize("ab").map(int, on=on, on_error="skip", max_errors=1).count()
     assert ctx.jobs[-1].failure.function == "int"
     assert caught.value.__notes__[-1].startswith("aiordd: in map at ")
+
+
+async def test_a_job_counts_the_partitions_that_it_kept_for_itself(inline_ctx):
+    async def same(n):
+        return n
+
+    called = inline_ctx.range(30, num_slices=3).map(same)
+    assert await called.union(called).count() == 60
+    assert (inline_ctx.jobs[-1].finished, inline_ctx.jobs[-1].partitions) == (9, 9)
