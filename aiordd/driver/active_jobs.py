@@ -17,7 +17,7 @@ from aiordd.core.lifetimes import finish, wait_shielded
 from aiordd.core.node import Node
 from aiordd.driver.scope import ActionScope
 from aiordd.driver.tasks.task_attempt import AttemptContext
-from aiordd.driver.tasks.task_spec import task_spec
+from aiordd.driver.tasks.task_spec import TaskSpec, task_spec
 from aiordd.planner.plan import PhysicalStage, StageKind
 from aiordd.scheduler.graph import Job, Stage, TaskRequirements
 from aiordd.storage.workspace import STREAMED, pack_cuts
@@ -207,6 +207,9 @@ class StreamJob(ActiveJob):
         self._passed: dict[int, _Passed] = {}
         self._unconfirmed: set[int] = set()
         self._endless: set[int] = set()
+        # The open partitions that count against `_width`, and the node that set it, if one did.
+        self._counted: set[int] = set()
+        self._bounded_by: Node[Any] | None = None
         # Partitions wait on these and not on the outlet, where each batch would wake them all.
         self._is_head: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
         self._turn = asyncio.Lock()
@@ -219,16 +222,20 @@ class StreamJob(ActiveJob):
             # More than there are workers makes an executor that has room ask for others.
             workers, room = len(self.scope.env.connections) or 1, self.scope.env.executor.room
             self._width = needed.width or max(workers, min(2 * workers, room))
+            assert isinstance(needed, TaskSpec)
+            if needed.bounded_by is not self._bounded_by:
+                self._bounded_by, self._counted = needed.bounded_by, set()
+            self._counted.add(index)
         self._planned = max(self._planned, index + 1)
         needed.width, needed.may_wait = sys.maxsize, False
         self.scope.env.soon(self.start)
         return needed
 
     def start(self) -> None:
-        behind = self._head if self._ordered else len(self._complete)
-        end = min(behind + self._width + len(self._endless), len(self.partitions))
+        ahead = self._requested - self._head - len(self._endless) if self._ordered else len(self._counted)
+        has_room = ahead < self._width and not self.outcome.done()
         # One at a time, since the next may be of another source, which allows fewer at once.
-        if not self.outcome.done() and self._planned == self._requested < end:
+        if has_room and self._planned == self._requested < len(self.partitions):
             self._requested += 1
             self.scope.env.state.request(self, self._planned)
 
@@ -274,6 +281,7 @@ class StreamJob(ActiveJob):
         if partition in self._unconfirmed:
             self.retract(partition)
         self._endless.discard(partition)
+        self._counted.discard(partition)
         self._complete.add(partition)
         while self._head in self._complete:
             self._head += 1

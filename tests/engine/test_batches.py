@@ -159,3 +159,19 @@ async def test_each_side_of_a_streamed_union_keeps_its_own_concurrency(inline_ct
     both = inline_ctx.range(1, num_slices=1).map(same).union(bounded)
     assert sorted([n async for n in both.stream(ordered=ordered)]) == list(range(13))
     assert max(counts) == 2
+
+
+async def test_a_concurrency_that_covers_its_source_holds_back_no_other(inline_ctx):
+    def endless(name, count, concurrency):
+        async def names():
+            while True:
+                await asyncio.sleep(0.001)
+                yield name
+
+        return inline_ctx.from_generators([names] * count, concurrency=concurrency)
+
+    seen, sources = set(), endless("a", 2, 4).union(endless("b", 1, 1)).union(endless("c", 1, 2))
+    async with asyncio.timeout(30), sources.stream(ordered=False) as names:
+        while len(seen) < 3:
+            seen.add(await anext(names))
+    assert seen == {"a", "b", "c"}

@@ -68,7 +68,7 @@ class _FeedJob(StreamJob):
             if is_stored and not subscribes:
                 self._stored.add(index)
             else:
-                spec.endless = not any(node.max_width for node in nodes)
+                spec.endless = spec.bounded_by is None
         return spec
 
     def retract(self, partition: int) -> None:

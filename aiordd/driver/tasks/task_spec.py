@@ -1,5 +1,6 @@
 """What one task of a planned stage reads, and what it needs from the scheduler."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -26,6 +27,8 @@ class TaskSpec(TaskRequirements):
     stage: PhysicalStage
     fused: frozenset[int]
     indeterminate: bool = False
+    # The node whose `concurrency` leaves some of its partitions waiting, if there is one.
+    bounded_by: Node[Any] | None = None
     nodes: dict[int, Node[Any]] = field(default_factory=dict)
     reads: dict[PartitionId, list[PartitionId]] = field(default_factory=dict)
     # For each partition, by dependency id: the shuffle's map stage, and its segments.
@@ -47,7 +50,7 @@ def task_spec(
     spec = TaskSpec(stage=stage, fused=plan.fused)
     hosts: list[str] = []
     needs: dict[Task, None] = {}
-    max_width = 0
+    max_width = sys.maxsize
     pending = [(stage.root, index)]
     while pending:
         node, index = pending.pop()
@@ -64,7 +67,8 @@ def task_spec(
             continue
         hosts += state.locations[index] if state.locations else ()
         spec.width = max(spec.width, node.width)
-        max_width = min(filter(None, (max_width, traits(node).max_width)), default=0)
+        if 0 < (most := traits(node).max_width) < min(max_width, len(state.partitions or ())):
+            max_width, spec.bounded_by = most, node
         spec.indeterminate |= node.indeterminate
         spec.endless |= not node.dependencies and 0 < len(state.partitions or ()) <= node.width
         spec.replayable &= node.replayable
@@ -79,9 +83,10 @@ def task_spec(
                 parents = [(link.parent, parent_index) for parent_index in link.get_parents(index)]
                 reads += [(parent.node_state.id, parent_index) for parent, parent_index in parents]
                 pending += reversed(parents)
-    if spec.width:
-        spec.endless &= not max_width
-        spec.width = max_width or max(spec.width, workers)
+    if spec.bounded_by is not None:
+        spec.endless, spec.width = False, max_width
+    elif spec.width:
+        spec.width = max(spec.width, workers)
     spec.may_wait = spec.replayable and not (spec.indeterminate or spec.width) and stage.root.on == "workers"
     spec.needs, spec.hosts = list(needs), hosts
     return spec
