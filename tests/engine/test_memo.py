@@ -584,3 +584,11 @@ async def test_dead_letters_keep_to_the_steps_limit(inline_ctx, path):
     options = {"limit": limit, "memo": aiordd.Memo(path, "v1"), "on_error": dead_letter}
     assert await inline_ctx.range(20).map(Supplier(lambda _: 1 / 0), **options).collect() == []
     assert (len(counts), max(counts)) == (20, 2)
+
+
+async def test_no_call_begins_after_one_has_failed(inline_ctx, memo):
+    supplier = Supplier(lambda n: 1 / (n - 8))
+    with pytest.raises(ZeroDivisionError):
+        async for _ in inline_ctx.range(200, num_slices=1).map(supplier, concurrency=1, memo=memo):
+            await asyncio.sleep(0.05)
+    assert supplier.bill[-1] == 8

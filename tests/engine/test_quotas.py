@@ -267,3 +267,34 @@ async def test_a_ban_on_a_job_inside_a_call_does_not_time_the_call_out(inline_ct
         return await inline_ctx.range(n).map(supplier, limit=limit).sum()
 
     assert await inline_ctx.parallelize([5] * 8).map(total, limit=limit, timeout=2).collect() == [10] * 8
+
+
+async def test_a_ban_puts_off_the_timeouts_of_all_the_calls_around_it(inline_ctx):
+    supplier = Supplier(2.1)
+
+    def nested(function, **options):
+        async def call(_):
+            return await inline_ctx.range(10 if function is supplier else 1).map(function, **options).sum()
+
+        return call
+
+    assert await nested(nested(nested(supplier), timeout=60), timeout=2)(None) == 45
+
+
+async def test_one_step_may_run_inside_and_outside_a_call_under_its_limit(inline_ctx):
+    limit = aiordd.Limit(concurrency=2)
+    rates = inline_ctx.range(8, num_slices=2).map(Supplier(), limit=limit)
+    inside = asyncio.Event()
+
+    async def order(_):
+        inside.set()
+        await asyncio.sleep(0.05)
+        return await rates.sum()
+
+    async def request():
+        await inside.wait()
+        return await rates.sum()
+
+    async with asyncio.timeout(30):
+        answers = await asyncio.gather(inline_ctx.range(4).map(order, limit=limit).collect(), request())
+    assert answers == [[28] * 4, 28]

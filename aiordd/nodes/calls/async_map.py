@@ -173,7 +173,7 @@ class CallPool:
     def _fail(self, error: BaseException) -> None:
         if self._error is None and not self._closed:
             self._error = as_failure(error)
-            self._allowed = 0
+            self._allowed, self._caller.has_failed = 0, True
             self._has_results.set()
 
     async def _run_calls(self, number: int, record: Any) -> None:

@@ -25,7 +25,7 @@ from aiordd.nodes.calls.limit import (
     Loan,
     Permits,
     RetryAfter,
-    current_deadline,
+    current_deadlines,
     current_loans,
     refusal_in,
     take_turn,
@@ -111,10 +111,15 @@ class Caller:
         self.own_limit, self.shared_limit = self._limits[0], self._limits[-1]
         self._has_rate = any(limit.rate for limit in self._limits)
         sources = [permits for limit in self._limits if (permits := limit._permits_here())]
+        if isinstance(sources[-1], Loan) and (self.shared_limit.concurrency or 0) <= plan.concurrency:
+            # The loan bounds the step enough, and jobs that wait for that permit may hold the step's own.
+            del sources[:-1]
         self.permits = HeldPermits(sources, task.stalls, task.metrics)
         # If this job runs inside another step's call, a pause must not time that call out.
-        self._outer_deadline = current_deadline.get()
-        self.shared_limit._add_deadline(self._outer_deadline)
+        self._outer_deadlines = current_deadlines.get()
+        self.shared_limit._add_deadlines(self._outer_deadlines)
+        # Set when the partition has failed, for a memo's calls that have yet to begin.
+        self.has_failed = False
 
         call: Call = function if inspect.iscoroutinefunction(function) else self._invoke
         if plan.timeout is not None:
@@ -131,7 +136,7 @@ class Caller:
 
     def close(self) -> None:
         """The wrappers lead back here, and that cycle would keep the function."""
-        self.shared_limit._drop_deadline(self._outer_deadline)
+        self.shared_limit._drop_deadlines(self._outer_deadlines)
         del self.attempt, self.call, self.retried
 
     def lend_permit(self) -> Loan | None:
@@ -150,6 +155,8 @@ class Caller:
                 await self.permits.acquire()
                 loan = self.lend_permit()
                 try:
+                    if self.has_failed:
+                        raise asyncio.CancelledError
                     if entry.needs_a_call:
                         await entry.store(self._what_is_used(call, argument))
                         return entry.result()
@@ -242,7 +249,8 @@ class Caller:
     async def _in_time(self, work: Awaitable[Any]) -> Any:
         if self._plan.timeout is None:
             return await work
-        token = current_deadline.set(deadline := asyncio.timeout(self._plan.timeout))
+        deadline = asyncio.timeout(self._plan.timeout)
+        token = current_deadlines.set((*self._outer_deadlines, deadline))
         try:
             async with deadline:
                 return await work
@@ -256,7 +264,7 @@ class Caller:
                 await self.permits.acquire()
             raise TimeoutError(f"a call took longer than timeout={plan.timeout:g}") from error
         finally:
-            current_deadline.reset(token)
+            current_deadlines.reset(token)
 
     async def _invoke(self, argument: Any) -> Any:
         if self._threads is not None:

@@ -123,7 +123,7 @@ class Limit:
         # When its pause ends; 0 once that is known to have passed.
         self._resumes = 0.0
         # The timeouts of the steps' calls that wait for a block or a job under it, which a pause puts off.
-        self._deadlines: Counter[asyncio.Timeout | None] = Counter()
+        self._deadlines: Counter[asyncio.Timeout] = Counter()
 
     @property
     def paused_for(self) -> float:
@@ -141,22 +141,24 @@ class Limit:
             _put_off(deadline, added)
         return added
 
-    def _add_deadline(self, deadline: asyncio.Timeout | None) -> None:
-        if deadline not in self._deadlines:
-            _put_off(deadline, self.paused_for)
-        self._deadlines[deadline] += 1
+    def _add_deadlines(self, deadlines: Sequence[asyncio.Timeout]) -> None:
+        for deadline in deadlines:
+            if deadline not in self._deadlines:
+                _put_off(deadline, self.paused_for)
+            self._deadlines[deadline] += 1
 
-    def _drop_deadline(self, deadline: asyncio.Timeout | None) -> None:
-        self._deadlines[deadline] -= 1
-        if not self._deadlines[deadline]:
-            del self._deadlines[deadline]
+    def _drop_deadlines(self, deadlines: Sequence[asyncio.Timeout]) -> None:
+        for deadline in deadlines:
+            self._deadlines[deadline] -= 1
+            if not self._deadlines[deadline]:
+                del self._deadlines[deadline]
 
     async def __aenter__(self) -> Self:
-        self._add_deadline(deadline := current_deadline.get())
+        self._add_deadlines(deadlines := current_deadlines.get())
         try:
             await self._enter()
         finally:
-            self._drop_deadline(deadline)
+            self._drop_deadlines(deadlines)
         return self
 
     async def _enter(self) -> None:
@@ -236,11 +238,12 @@ class Loan(Permits):
 
 
 current_loans: ContextVar[Mapping[Limit, Loan]] = ContextVar("aiordd_loans", default=MappingProxyType({}))
-current_deadline: ContextVar[asyncio.Timeout | None] = ContextVar("aiordd_deadline", default=None)
+# Of the call that is running, and of those whose jobs it is in.
+current_deadlines: ContextVar[tuple[asyncio.Timeout, ...]] = ContextVar("aiordd_deadlines", default=())
 
 
-def _put_off(deadline: asyncio.Timeout | None, seconds: float) -> None:
-    if deadline is not None and seconds:
+def _put_off(deadline: asyncio.Timeout, seconds: float) -> None:
+    if seconds:
         with suppress(RuntimeError):  # Its call has ended.
             deadline.reschedule((deadline.when() or 0) + seconds)
 
