@@ -1,7 +1,9 @@
 import asyncio
+import contextlib
 import datetime
 import email.utils
 import pickle
+import random
 import time
 from time import monotonic
 
@@ -298,3 +300,44 @@ async def test_one_step_may_run_inside_and_outside_a_call_under_its_limit(inline
     async with asyncio.timeout(30):
         answers = await asyncio.gather(inline_ctx.range(4).map(order, limit=limit).collect(), request())
     assert answers == [[28] * 4, 28]
+
+
+@pytest.mark.parametrize("seed", range(30))
+async def test_random_jobs_under_one_limit_end_and_leave_it_whole(inline_ctx, tmp_path, seed):
+    rng = random.Random(seed)
+    limit = aiordd.Limit(concurrency=(most := rng.choice([1, 2, 4])))
+    running, counts = set(), [0]
+
+    async def call(n):
+        running.add(mark := object())
+        counts.append(len(running))
+        try:
+            await asyncio.sleep(n % 2 / 1000)
+        finally:
+            running.remove(mark)
+        if n == 25:
+            raise ConnectionError
+        return n
+
+    async def block(n):
+        async with limit:
+            return await call(n)
+
+    async def nested(n):
+        return await inline_ctx.parallelize([n], 2).map(call, limit=limit).sum()
+
+    async def job(name, count, streams):
+        numbers = inline_ctx.range(count, num_slices=rng.choice([1, 3]))
+        for step in range(rng.randint(1, 3)):
+            memo = aiordd.Memo(tmp_path / "memo.db", f"{name}-{step}") if rng.random() < 0.4 else None
+            options = {"concurrency": rng.choice([1, 2, 5]), "memo": memo}
+            numbers = numbers.map(rng.choice([call, block, nested]), limit=limit, **options)
+        with pytest.raises(ConnectionError) if count > 25 else contextlib.nullcontext():
+            assert ([n async for n in numbers] if streams else await numbers.collect()) == list(range(count))
+
+    async with asyncio.timeout(60):
+        await asyncio.gather(*(job(name, rng.choice([8, 30]), rng.random() < 0.5) for name in range(3)))
+        assert max(counts) <= most
+        async with contextlib.AsyncExitStack() as places:
+            for _ in range(most):
+                await places.enter_async_context(limit)
