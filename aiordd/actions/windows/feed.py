@@ -63,7 +63,7 @@ class _FeedJob(StreamJob):
         if kind == "result":
             assert isinstance(spec, TaskSpec)
             nodes = [traits(node) for node in spec.nodes.values()]
-            subscribes = any(inspect.isasyncgenfunction(node.function) for node in nodes)
+            subscribes = spec.endless or any(inspect.isasyncgenfunction(node.function) for node in nodes)
             is_stored = spec.cached or spec.shuffles or any(isinstance(node, SplitsNode) for node in nodes)
             if is_stored and not subscribes:
                 self._stored.add(index)

@@ -102,9 +102,8 @@ def with_leaves(kind: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def is_list(kind: Any) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not pa.types.is_map(
-        kind
-    )
+    """A map is not one, though its class is a list's."""
+    return type(kind) in (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
 def with_member(kind: Any, member: Any) -> Any:
