@@ -242,3 +242,17 @@ async def test_keys_appended_to_another_programs_table_read_as_its_own_do(inline
         await rows.save_as_parquet_file(tmp_path, partition_by=["k"], append=True)
     days = await inline_ctx.parquet_file(tmp_path).map(lambda row: row["k"]).collect()
     assert days == ["2027-01-01", "2027-01-02", "2027-01-03"]
+
+
+async def test_a_number_does_not_replace_two_texts(inline_ctx, write, tmp_path):
+    for code in ("7", "007"):
+        write(f"k={code}/a.csv", "x\nold\n")
+
+    def save(key):
+        rows = inline_ctx.parallelize([{"k": key, "x": "new"}])
+        return rows.save_as_csv_file(tmp_path, partition_by=["k"], overwrite="partitions")
+
+    with pytest.raises(FileExistsError, match="both k=007 and k=7"):
+        await save(7)
+    await save("7")
+    assert await inline_ctx.csv_file(tmp_path).collect() == [{"x": "old", "k": "007"}, {"x": "new", "k": "7"}]

@@ -105,6 +105,19 @@ class EarlierOutput:
             others += [name for name in inner if self._mode in KEEPING and name not in written]
             if others and not level and not self.kept:
                 level = [others.pop()]
+        if self._mode == "partitions":
+            self._check_spellings(typed_keys)
+
+    def _check_spellings(self, typed_keys: Collection[str]) -> None:
+        """Where `k=7` and `k=007` both have files, they may be two texts, of which only one is replaced."""
+        first: dict[object, str] = {}
+        for folder in sorted({name.rpartition("/")[0] for name in self.replaced}):
+            other = first.setdefault(meaning_of(folder, typed_keys), folder)
+            if meaning_of(other, ()) != meaning_of(folder, ()):
+                raise FileExistsError(
+                    f"{self._location.path} holds both {other} and {folder}, so it is unclear which to "
+                    "replace. Nothing was saved; give that key as text, spelt as its folder is."
+                )
 
     def _check_replaced(self, name: str, entry: Entry) -> None:
         if self._mode == "create":
