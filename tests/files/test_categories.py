@@ -1,5 +1,7 @@
 """Dictionary columns, as pandas' categories are, keep their values and never gain a false order."""
 
+from datetime import date
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -51,6 +53,20 @@ async def test_an_order_is_kept_or_dropped(inline_ctx, tmp_path, steps, keeps_or
         assert sorted(column) == sorted(LEVELS)
         assert column.cat.ordered == keeps_order
         assert not keeps_order or list(column.cat.categories) == LEVELS
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        pa.array([date(2026, 1, 2), None]),
+        pa.array([1_700_000_000_000_000_001, None], pa.timestamp("ns")),
+        pa.array(["a", None], pa.large_string()),
+    ],
+)
+async def test_python_rows_keep_any_kind_of_dictionary(inline_ctx, values):
+    table = pa.table({"value": values.dictionary_encode()})
+    kept = await inline_ctx.from_arrow(table).filter(lambda row: id(row)).to_arrow()
+    assert (kept.schema, kept.to_pylist()) == (table.schema, table.to_pylist())
 
 
 async def test_two_orders_make_none(inline_ctx):

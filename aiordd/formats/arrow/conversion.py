@@ -125,6 +125,11 @@ def _inferred(name: str, values: list[Any], known: Any) -> Any:
 def _array(name: str, values: list[Any], kind: Any, exact: bool = False) -> Any:
     """With `exact`, not even a float may be rounded to fit."""
     try:
+        if kind is not None and pa.types.is_dictionary(kind):  # pyarrow builds only some kinds itself.
+            column = _array(name, values, kind.value_type, exact).dictionary_encode()
+            with suppress(pa.ArrowInvalid):  # Too many values for its index.
+                column = column.cast(kind)
+            return column
         column = pa.array(values, kind)
         if getattr(column.type, "unit", None) and (finer := _with_nanoseconds(values, column, kind is None)):
             return finer
