@@ -26,7 +26,7 @@ class Surroundings:
 
     def module_state(self) -> SerializedNode:
         """It is taken once, unless more classes come to light."""
-        if not self._in_process and self._surveyed != (now := (len(self._reach), len(record_classes))):
+        if not self._in_process and self._surveyed != (now := (len(self._reach), record_classes.additions)):
             self._surveyed = now
             state = survey([*self._reach, *record_classes], self._origin)
             if state and (data := pickle.dumps(state)) != self._state.data:

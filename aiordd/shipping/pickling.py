@@ -21,8 +21,20 @@ from aiordd.shipping import annotations, sentinels
 _native: WeakSet[type] = WeakSet()
 _foreign: WeakSet[type] = WeakSet()
 _definitions: WeakKeyDictionary[type, bytes] = WeakKeyDictionary()
-# The classes of all records that have been pickled here.
-record_classes: WeakSet[type] = WeakSet()
+
+
+class _RecordClasses(WeakSet[type]):
+    """The classes of all records that have been pickled here."""
+
+    # Its length would not change if one class died as another came.
+    additions = 0
+
+    def add(self, item: type) -> None:
+        self.additions += item not in self
+        super().add(item)
+
+
+record_classes = _RecordClasses()
 
 
 def _fill_class(cls: type, packed: tuple[Callable[[type, Any], None], Any, bool]) -> None:

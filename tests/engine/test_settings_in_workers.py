@@ -2,6 +2,7 @@
 
 import asyncio
 import decimal
+import gc
 import importlib
 import random
 import sys
@@ -96,6 +97,22 @@ async def test_a_class_that_only_records_bring_sees_the_settings(pctx, pricing, 
         "async step": lambda: pctx.parallelize([1] * 9).map(make_order),
     }[source]()
     assert await orders.map(lambda order: order.total).distinct().collect() == [5]
+
+
+async def test_a_new_class_is_noticed_as_an_old_one_dies(pctx, pricing):
+    gc.collect()
+    kinds = [type("Passing", (), {})]
+    assert await pctx.parallelize([kinds[0]()]).count() == 1
+
+    async def make_order(n):
+        kinds.clear()
+        gc.collect()
+        return pricing.Order(n)
+
+    pricing.RATE = 5
+    assert await pctx.range(1, 2, num_slices=1).map(make_order).map(lambda order: order.total).collect() == [
+        5
+    ]
 
 
 async def test_jobs_that_share_a_worker_keep_their_own_settings(pctx, pricing):
