@@ -19,6 +19,7 @@ class Position(NamedTuple):
     given: int
     used: int
     latest: int
+    queued_after: int | None = None
 
 
 class Reading:
@@ -32,6 +33,8 @@ class Reading:
     passed = held = looped = 0
     # Set by a reader that knows how many records it has got and not yet finished with.
     unused: Callable[[], int] | None = None
+    # Set by a node that reads generators in turn: while others wait for theirs, how many have ended.
+    queued_after: Callable[[], int | None] | None = None
 
     def each(self, batch: Sequence[T]) -> Iterator[T]:
         """Iterates over `batch`, at no cost for each record."""
@@ -42,7 +45,8 @@ class Reading:
     def position(self) -> Position:
         # A reader that counts nothing takes a batch all at once.
         unused = self.unused() if self.unused else self.looped and max(self.held - self.looped, 0)
-        return Position(self.made, self.given, self.passed - unused, self.latest)
+        queued_after = self.queued_after() if self.queued_after else None
+        return Position(self.made, self.given, self.passed - unused, self.latest, queued_after)
 
 
 class Readings(dict[tuple[int, int], Reading]):

@@ -214,7 +214,8 @@ class TaskContext:
             await close_quietly(generator)
         self._generators.clear()
         for reading in self.readings.values():
-            reading.unused = None  # It leads back to this task, and the cycle would keep records alive.
+            # They lead back to this task, and the cycle would keep records alive.
+            reading.unused = reading.queued_after = None
         while self._callbacks:
             try:
                 if inspect.isawaitable(outcome := self._callbacks.pop()()):

@@ -3,10 +3,12 @@
 import asyncio
 import gc
 import itertools
+import math
 import os
 import signal
 import time
 import tracemalloc
+from functools import partial
 
 import psutil
 import pytest
@@ -301,3 +303,47 @@ async def test_a_slow_call_on_stored_records_makes_none_late(inline_ctx, stored)
     numbers = stored(inline_ctx.range(100, num_slices=1)).map(slow_once)
     async with numbers.windows(0.01, time=lambda n: n / 1000, idle=0.02) as windows:
         assert [await window.records.count() async for window in windows] == [10] * 10
+
+
+async def subscription(topic, events=None):
+    for _ in itertools.repeat(None) if events is None else range(events):
+        yield topic
+        await asyncio.sleep(0.005)
+
+
+def topics(ctx, partitions):
+    return ctx.parallelize("abc", partitions)
+
+
+@pytest.mark.parametrize("time", [None, lambda _: 0], ids=["arrival", "own time"])
+@pytest.mark.parametrize(
+    ("step", "subscribe"),
+    [
+        ("flat_map", lambda ctx: topics(ctx, 1).flat_map(subscription)),
+        ("flat_map", lambda ctx: topics(ctx, 1).flat_map(subscription, on="workers")),
+        ("flat_map", lambda ctx: topics(ctx, 1).flat_map(subscription, ordered=False, concurrency=2)),
+        ("flat_map", lambda ctx: topics(ctx, 3).flat_map(lambda it: subscription(it), concurrency=2)),
+        ("flat_map", lambda ctx: topics(ctx, 3).flat_map(subscription, limit=aiordd.Limit(2))),
+        ("flat_map", lambda ctx: topics(ctx, 3).flat_map(subscription).coalesce(1)),
+        ("from_generators", lambda ctx: ctx.from_generators([partial(subscription, 1)] * 3, concurrency=2)),
+        ("from_generators", lambda ctx: ctx.from_generators([partial(subscription, 1)] * 3).coalesce(1)),
+    ],
+)
+async def test_a_subscription_that_is_never_read_is_an_error(ctx, step, subscribe, time):
+    with pytest.raises(ValueError, match=f"{step}.*(kept generators waiting|one after another)"):
+        async with subscribe(ctx).map(str).windows(60, time=time, idle=0.05) as windows:
+            async for _ in windows:
+                pass
+
+
+@pytest.mark.parametrize("options", [{"idle": math.inf}, {"idle": 0.01, "lateness": math.inf}])
+async def test_generators_that_end_may_take_turns(ctx, options):
+    events = topics(ctx, 1).flat_map(partial(subscription, events=20))
+    async with events.windows(60, time=lambda _: 0, **options) as windows:
+        assert [await window.records.count() async for window in windows] == [60]
+
+
+async def test_subscriptions_that_are_all_read_go_on_past_idle(ctx):
+    events = topics(ctx, 1).flat_map(partial(subscription, events=60), ordered=False)
+    async with events.windows(0.05, idle=0.01) as windows:
+        assert sum([await window.records.count() async for window in windows]) == 180

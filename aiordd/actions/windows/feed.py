@@ -3,27 +3,22 @@
 import asyncio
 import inspect
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from time import time_ns
 from typing import Any, NamedTuple
 
+from aiordd.actions.windows.feed_job import FeedJob
 from aiordd.actions.windows.panes import Panes
+from aiordd.actions.windows.starvation import Starvation
 from aiordd.actions.windows.watermarks import Watermarks
-from aiordd.core.builtin_node import traits
-from aiordd.core.errors import DataLostError, as_failure, attach_call_site
+from aiordd.core.errors import as_failure, attach_call_site
 from aiordd.core.lifetimes import finish, stop
 from aiordd.core.node import Node
 from aiordd.driver.action import Action
-from aiordd.driver.active_jobs import Accept, Outlet, StreamJob
-from aiordd.driver.scope import ActionScope
-from aiordd.driver.tasks.task_attempt import AttemptContext
-from aiordd.driver.tasks.task_spec import TaskSpec
-from aiordd.nodes.io.files import SplitsNode
+from aiordd.driver.active_jobs import Outlet
 from aiordd.nodes.windows.assign import Assigned, AssignWindows
 from aiordd.nodes.windows.records import WindowRecords
 from aiordd.nodes.windows.times import FOREVER, SECOND, TimeKind, as_kind, mixed_kinds
-from aiordd.planner.plan import PhysicalStage, StageKind
-from aiordd.scheduler.graph import TaskRequirements
 from aiordd.storage.codec import decode
 from aiordd.watching.info import FeedInfo
 
@@ -37,45 +32,6 @@ class FeedOptions(NamedTuple):
     wrap: Callable[[Any, Any, Node[Any]], Any]
 
 
-class _FeedJob(StreamJob):
-    """Any partition may be endless, so all run at once. Only those that read stored data take turns."""
-
-    def __init__(self, scope: ActionScope, stage: PhysicalStage, outlet: Outlet) -> None:
-        super().__init__(scope, stage, range(stage.partitions or 0), outlet, ordered=False)
-        self._stored: set[int] = set()
-        self._offering: set[int] = set()
-
-    def may_be_quiet(self, partition: int) -> bool:
-        return partition not in self._stored and partition not in self._offering
-
-    def receiver(self, attempt: AttemptContext) -> Accept:
-        accept, partition = super().receiver(attempt), attempt.partition_id
-
-        async def offer(batch: Sequence[Any]) -> None:
-            self._offering.add(partition)
-            await accept(batch)
-            self._offering.discard(partition)
-
-        return offer
-
-    def task_spec(self, stage_id: int, kind: StageKind, last: Node[Any], index: int) -> TaskRequirements:
-        spec = super().task_spec(stage_id, kind, last, index)
-        if kind == "result":
-            assert isinstance(spec, TaskSpec)
-            nodes = [traits(node) for node in spec.nodes.values()]
-            subscribes = spec.endless or any(inspect.isasyncgenfunction(node.function) for node in nodes)
-            is_stored = spec.cached or spec.shuffles or any(isinstance(node, SplitsNode) for node in nodes)
-            if is_stored and not subscribes:
-                self._stored.add(index)
-            else:
-                spec.endless = spec.bounded_by is None
-        return spec
-
-    def retract(self, partition: int) -> None:
-        if partition in self._passed:
-            self.abort(DataLostError(f"a fault undid partition {partition} of the feed; start it again"))
-
-
 class Feed:
     """One task does all of a feed's work in turn, so whenever it waits, the sources soon do too."""
 
@@ -83,6 +39,7 @@ class Feed:
         self._action, self._node, self._outlet, self._options = action, node, outlet, options
         self._windowing, self._by_arrival = node.windowing, node.function is None
         self._panes = Panes(action.env)
+        self._starvation, self._next_check = Starvation(options.idle), 0
         self._kind: TimeKind | None = None
         self._watermark = -FOREVER
         self._first_open = self._windowing.first_open(-FOREVER)
@@ -95,7 +52,7 @@ class Feed:
     async def run(self) -> None:
         self._action.expect(may_stop_early=True)
         inlet, scope = Outlet(), self._action.scope
-        job = _FeedJob(scope, await self._action.plan(self._node), inlet)
+        job = FeedJob(scope, await self._action.plan(self._node), inlet)
         scope.stalls.is_wanted = lambda: inlet.is_asked
         self._watermarks = Watermarks(len(job.partitions), self._options.idle, job.may_be_quiet)
         self._info._waiting = self._outlet.batches.__len__
@@ -111,6 +68,7 @@ class Feed:
                 else:
                     await self._wait_for(inlet)
                 self._watermarks.tick()
+                self._check_queues(job)
                 await self._advance()
             reading.result()
             await self._close_up_to(self._windowing.first_open(8 * FOREVER))
@@ -119,6 +77,12 @@ class Feed:
             self._panes.clear()  # A failure's traceback holds this feed.
             reading.add_done_callback(lambda _: job.close())
             await finish(stop(reading))
+
+    def _check_queues(self, job: FeedJob) -> None:
+        # With endless lateness, no window closes before all generators have ended.
+        if (now := self._watermarks.listened) >= self._next_check and self._windowing.lateness < FOREVER:
+            self._next_check = now + self._watermarks.interval
+            self._starvation.check(job.queues(), now)
 
     async def _wait_for(self, inlet: Outlet) -> None:
         wait = self._watermarks.interval

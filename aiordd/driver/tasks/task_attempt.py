@@ -24,6 +24,7 @@ from aiordd.core.lineage import parents_first, partitions_of
 from aiordd.core.node import Node
 from aiordd.core.node_state import Partition, new_id
 from aiordd.core.pacing import SLICE
+from aiordd.core.readings import Position
 from aiordd.core.skipping import ErrorPolicy, policies
 from aiordd.core.task import (
     AccumulatorUpdates,
@@ -178,6 +179,11 @@ class AttemptContext(TaskContext):
 
     def progress(self) -> float:
         return task_progress(self.spec, self.readings.positions(), self._reports())
+
+    def positions(self) -> list[tuple[PartitionId, Position]]:
+        """Here, and as the worker last reported them."""
+        reported = (it for report in self._reports() for it in report.positions)
+        return [*self.readings.positions(), *((tuple(at), Position(*fields)) for at, fields in reported)]
 
     def seconds_in_worker(self) -> float | None:
         """For a task that runs wholly there: its time, without any wait behind other tasks."""

@@ -30,7 +30,7 @@ def task_progress(
             positions[partition] = _both_ends(position, positions.get(partition, position))
     done: dict[PartitionId, float] = {}
     for partition in spec.parents_first:
-        made, given, used, _ = positions.get(partition, _UNOPENED)
+        made, given, used, *_ = positions.get(partition, _UNOPENED)
         if made is None:
             parents = spec.reads[partition]
             made = sum(done[parent] for parent in parents) / (len(parents) or 1)

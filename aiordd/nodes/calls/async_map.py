@@ -75,6 +75,7 @@ class Calls(Unary[Any]):
         self.width = min(plan.concurrency, _MAX_WIDTH) if on == "loop" else 0
         self.most_runners = plan.concurrency + (_LOOK_UPS if plan.memo else 0)
         self.runner_permits = Permits(self.most_runners) if plan.memo else None
+        self.has_generators, self.generators_ended = False, 0
 
     @property
     def indeterminate(self) -> bool:
@@ -84,6 +85,7 @@ class Calls(Unary[Any]):
         with self.threads or nullcontext():
             pool = CallPool(self, split, task)
             task.reading(self.parent, split).unused = pool.unfinished
+            task.reading(self, split).queued_after = pool.queued_after
             dispatching = asyncio.create_task(pool.dispatch(self.parent.batches(split, task)))
             try:
                 while (batch := await pool.next_batch()) is not None:
@@ -104,6 +106,7 @@ class CallPool:
     """Makes one partition's calls, and gives their results in batches. It owns the tasks that call."""
 
     def __init__(self, step: Calls, split: Partition, task: TaskContext) -> None:
+        self._step = step
         self._plan = plan = step.plan
         self._kind, self._most_runners = step.kind, step.most_runners
         self._task, self._origin, self._index = task, step.node_state.origin, split.index
@@ -155,6 +158,13 @@ class CallPool:
 
     def unfinished(self) -> int:
         return len(self._records) + self._started - self._delivered
+
+    def queued_after(self) -> int | None:
+        if not self._step.has_generators:
+            return None
+        if self._plan.ordered and self._started > self._delivered and self.unfinished() > 1:
+            return self._delivered
+        return self._step.generators_ended if self._records else None
 
     def _may_start(self) -> bool:
         return (
@@ -256,12 +266,14 @@ class CallPool:
                 first, rest = result if type(result) is Generated else ((), self._caller.items(result))
                 outputs += [(key, item) for item in first] if keyed else first
                 if rest is not None:
+                    self._step.has_generators = True
                     async with aclosing(rest) as items:
                         if first:
                             await self._offer(number, outputs)
                         async for item in items:
                             outputs.append(self._guard.note((key, item) if keyed else item))
                             await self._offer(number, outputs)
+                    self._step.generators_ended += 1
                     if outputs.overflow:
                         self._task.stalls.generator_finished()
         except Exception as error:
