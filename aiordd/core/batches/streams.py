@@ -17,6 +17,8 @@ T = TypeVar("T")
 Batches: TypeAlias = AsyncGenerator[Sequence[T], None]
 
 BATCH_RECORDS = 4096
+# Reading the clock costs more than a quick source spends on a record.
+_MOST_UNTIMED = 16
 
 
 async def unbatched(batches: Batches[T]) -> AsyncGenerator[T, None]:
@@ -37,9 +39,12 @@ async def batched(records: AsyncIterable[T], stalls: Stalls | None = None) -> Ba
     overflow = None if stalls is None else Overflow(stalls)
     guard = RefillGuard()
     wanted, ready = asyncio.Event(), asyncio.Event()
-    limit, parked = 1, False
+    # `look_at` is the length of `pending` at which the pump next asks whether to go on.
+    limit, look_at, parked = 1, 0, False
 
     def take_pending() -> list[T]:
+        nonlocal look_at
+        look_at = 0
         guard.verify()
         batch = pending.copy()
         pending.clear()
@@ -48,17 +53,18 @@ async def batched(records: AsyncIterable[T], stalls: Stalls | None = None) -> Ba
         return batch
 
     async def pump() -> None:
-        nonlocal parked
-        deadline = 0.0
+        nonlocal look_at, parked
+        deadline, note = 0.0, guard.note
         try:
             async for record in records:
-                if not pending:
+                pending.append(record if type(record) in SCALARS else note(record))
+                if (count := len(pending)) < look_at:
+                    continue
+                if count == 1:
                     deadline = perf_counter() + SLICE
                     loop.call_later(SLICE, ready.set)
-                pending.append(record if type(record) in SCALARS else guard.note(record))
-                if perf_counter() > deadline or (
-                    not overflow and (len(pending) >= limit or not wanted.is_set())
-                ):
+                look_at = min(count + min(count // 8, _MOST_UNTIMED), limit)
+                if perf_counter() > deadline or (not overflow and (count >= limit or not wanted.is_set())):
                     wanted.clear()
                     ready.set()
                     parked = True
@@ -83,7 +89,7 @@ async def batched(records: AsyncIterable[T], stalls: Stalls | None = None) -> Ba
                 await ready.wait()
             if pending or overflow:
                 wanted.clear()
-                limit = min(2 * limit, BATCH_RECORDS)
+                limit, look_at = min(2 * limit, BATCH_RECORDS), 0
                 if stalls is not None:
                     stalls.progress()
                 yield overflow.take() if overflow else take_pending()
