@@ -63,6 +63,8 @@ class End(NamedTuple):
     report: Any
     # A packed error; None once all has been sent; empty if it was stopped before that.
     error: list[Any] | None
+    # The stream's only `Frame`, if it was held back.
+    frame: Any = None
 
 
 # To a worker: what it follows as the driver changes it, a broadcast or resource to release, and module state.
@@ -201,6 +203,7 @@ class Outgoing:
         self.task: asyncio.Task[Any] | None = None
         self.report: Any = None
         self.error: list[Any] | None = []
+        self._held: Frame | None = None
 
     def start(self, work: Coroutine[Any, Any, T], context: contextvars.Context) -> asyncio.Task[T]:
         self.task = task = asyncio.get_running_loop().create_task(work, context=context)
@@ -211,7 +214,7 @@ class Outgoing:
         # The task's context leads back here, and that cycle would keep its functions and records.
         self.task = None
         self._peer.outgoing.pop(self.id, None)
-        self._peer.send(End(self.id, self.report, self.error))
+        self._peer.send(End(self.id, self.report, self.error, self._held))
 
     def grant(self, credit: int) -> None:
         self._credit += credit
@@ -226,10 +229,20 @@ class Outgoing:
     def is_wanted(self) -> bool:
         return self._credit > 0
 
-    async def send_all(self, batches: Batches[Any], task: TaskContext, framer: Framer) -> None:
+    async def send_all(
+        self, batches: Batches[Any], task: TaskContext, framer: Framer, *, may_hold: bool = False
+    ) -> None:
+        """With `may_hold`, the reader has no use for a frame before the end, so a lone one goes with that."""
         async with aclosing(framer.all_frames(batches)) as frames:
-            async for frame, _ in frames:
-                self._peer.send(Frame(self.id, frame, task.input_file, task.record_files.in_hand))
+            async for data, _ in frames:
+                if self._held is not None:
+                    self._peer.send(self._held)
+                frame = Frame(self.id, data, task.input_file, task.record_files.in_hand)
+                if may_hold:
+                    self._held, may_hold = frame, False
+                else:
+                    self._held = None
+                    self._peer.send(frame)
                 self._credit -= 1
                 # Before the next batch is made, not after: its calls may cost money.
                 while not self._credit:
@@ -261,7 +274,9 @@ class Peer:
                 self.serve(self.outgoing[stream], request)
             case Frame(stream) if stream in self.incoming:
                 self.incoming[stream].deliver(message)
-            case End(stream, report, error) if stream in self.incoming:
+            case End(stream, report, error, frame) if stream in self.incoming:
+                if frame is not None:
+                    self.incoming[stream].deliver(Frame(*frame))
                 self.incoming[stream].report = report
                 stopped = None if error is None else asyncio.CancelledError()
                 self.incoming[stream].end(unpack_error(error) if error else stopped)

@@ -299,7 +299,8 @@ class Worker(wire.Peer):
                         self.pacer.restart()
                     # The driver must be able to read each frame within a slice.
                     framer = Framer(seconds=SLICE / 2, cuts=task.workspace.earlier_cuts.get(STREAMED, ()))
-                    await stream.send_all(task.open(root, Partition(description.split_index)), task, framer)
+                    batches = task.open(root, Partition(description.split_index))
+                    await stream.send_all(batches, task, framer, may_hold=bool(description.line))
                 finally:
                     try:
                         await task.complete()

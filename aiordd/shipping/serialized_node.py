@@ -58,6 +58,10 @@ def _node(node_id: int) -> Node[Any]:
     return unpacking.get().nodes.get(node_id, _ABSENT)
 
 
+def _blank(kind: type) -> Any:
+    return object.__new__(kind)
+
+
 class _NodePickler(FunctionPickler):
     def __init__(self, file: io.BytesIO, origin: CallSite, root: object = None) -> None:
         super().__init__(file, origin.file)
@@ -68,14 +72,17 @@ class _NodePickler(FunctionPickler):
         return len(parents_first(self.root)) if isinstance(self.root, Node) else 0
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, Node) and obj is not self.root:
-            return _node, (obj.node_state.id,)
-        if isinstance(obj, BuiltinNode):  # Its state has the call site, which `Node.__new__` would look for.
-            return object.__new__, (type(obj),), obj.__getstate__()
-        if isinstance(obj, BroadcastBlock):
+        if isinstance(obj, Node):
+            if obj is not self.root:
+                return _node, (obj.node_state.id,)
+            if isinstance(obj, BuiltinNode):  # Its state has the call site, which `Node.__new__` would seek.
+                return _blank, (type(obj),), obj.__getstate__()
+        elif isinstance(obj, BroadcastBlock):
             self.broadcasts += [*obj.needs, obj]
             self.reach |= obj.reach
             return int, (obj.id,)
+        if obj is _node or obj is _blank:
+            return NotImplemented
         if (obj if isinstance(obj, type) else type(obj)).__module__.startswith("aiordd."):
             if type(obj).__name__ == "Resource":
                 self.reach.add(obj)

@@ -219,7 +219,10 @@ class AttemptContext(TaskContext):
         self.metrics.skipped += 1
 
     async def _from_worker(self, partition: PartitionId) -> Batches[Any]:
-        stream = self.connection.open(self, await self._description(partition), _WINDOW)
+        description = await self._description(partition)
+        if not self.connection.link.in_process:
+            self.connection.configure(self._surroundings.configuration)
+        stream = self.connection.open(self, description, _WINDOW)
         self.streams.append(stream)
         async with aclosing(stream.batches(self)) as batches:
             async for batch in batches:

@@ -69,6 +69,8 @@ def plan_calls(function: Callable[..., Any], options: StepOptions) -> CallPlan |
         raise TypeError(
             f"{unknown[0]}= is not a step option; they are {', '.join(StepOptions.__annotations__)}"
         )
+    if not options and callable(function) and not is_async(function):
+        return None
     on, concurrency, limit = options.get("on"), options.get("concurrency"), options.get("limit")
     rate, timeout, ordered = options.get("rate"), options.get("timeout"), options.get("ordered", True)
     place = place_of(function, on, concurrency)
