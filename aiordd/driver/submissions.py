@@ -26,6 +26,8 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 _KEPT_SECONDS = 3600
+# At most this many references to a value are those of the code that sizes it.
+_OWN_REFERENCES = 6
 _MOST_KEPT = 10_000
 _JOBS_KEPT = 20
 # How long a poller has to fetch an error before it is logged.
@@ -142,7 +144,7 @@ class Submissions:
         submission._end()
         later, size = asyncio.get_running_loop().call_later, 0
         with suppress(Exception):  # Sizing calls the outcome's own methods.
-            size = _size_of(submission._outcome, set())
+            size = int(_size_of(submission._outcome, set()))
         timers = [later(_KEPT_SECONDS, self._drop, submission)]
         if submission.state == "failed":
             timers.append(later(_FETCH_SECONDS, submission._report))
@@ -185,21 +187,27 @@ def _drop_frames(error: BaseException | None) -> None:
             pending += error.exceptions if isinstance(error, BaseExceptionGroup) else ()
 
 
-def _size_of(value: Any, seen: set[int], looks: int = 1024) -> int:
-    """About the memory that `value` holds, from a sample of about `looks` of its parts."""
+def _size_of(value: Any, seen: set[int], looks: int = 1024, copies: float = 1) -> float:
+    """About the memory that `value` holds, from a sample of about `looks` of its parts.
+
+    It stands for `copies` references to values like it. Those that share one value count it once.
+    """
     if isinstance(value, type | ModuleType | FunctionType | FrameType) or id(value) in seen:
         return 0
     seen.add(id(value))
+    copies = max(copies / max(sys.getrefcount(value) - _OWN_REFERENCES, 1), 1)
+    own = sys.getsizeof(value) * copies
     if type(value).__name__ == "ndarray":  # A view does not show the collector what it holds.
-        return sys.getsizeof(value) + _size_of(value.base, seen)
+        return own + _size_of(value.base, seen, looks, copies)
     parts = value if isinstance(value, list | tuple | set | frozenset | dict) else gc.get_referents(value)
     if not (count := min(len(parts), 2 * isqrt(looks))):
-        return sys.getsizeof(value)
+        return own
     items = parts.items() if isinstance(parts, dict) else zip(parts)
     step = len(parts) // count
     sample = islice(
         zip(parts[::step]) if isinstance(parts, list | tuple) else islice(items, 0, None, step), count
     )
-    first, *rest = [sum(_size_of(part, seen, looks // (count + 1)) for part in item) for item in sample]
-    # The first bears what the parts share, so only the rest stand for those that were not looked at.
-    return sys.getsizeof(value) + first + sum(rest) * (len(parts) - 1) // max(len(rest), 1)
+    # The first is often unlike the rest, so only they stand for those that were not looked at.
+    weights = [copies, *[copies * (len(parts) - 1) / max(count - 1, 1)] * (count - 1)]
+    weighted = zip(sample, weights, strict=True)
+    return own + sum(_size_of(part, seen, looks // (count + 1), n) for item, n in weighted for part in item)

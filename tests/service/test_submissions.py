@@ -162,6 +162,14 @@ async def test_what_rows_share_is_counted_once(own):
     assert earlier in own.submissions
 
 
+async def test_rows_that_share_many_objects_do_not_push_other_results_out(own):
+    products = [{"name": f"{n:1000}"} for n in range(199)]
+    earlier = own.submit(asyncio.sleep(0))
+    await own.submit(asyncio.sleep(0, [(n, products[n % 199]) for n in range(3000)]))
+    await own.submit(asyncio.sleep(0))
+    assert own.submission(earlier.id) is earlier
+
+
 async def test_a_view_counts_as_its_array_and_what_cannot_be_sized_still_expires(own):
     class Odd:
         def __sizeof__(self):
