@@ -2,7 +2,6 @@
 
 import asyncio
 import codecs
-import json
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import aclosing
@@ -11,13 +10,12 @@ from typing import Any, Literal
 from urllib.parse import quote
 
 import anyio
-import msgspec
-from fastapi.encoders import jsonable_encoder
 from starlette.background import BackgroundTask
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from aiordd.fastapi.inbox import CLIENT_LEFT, Inbox
+from aiordd.fastapi.json_values import encode_lines
 from aiordd.formats.csv.chunks import CsvEncoder
 from aiordd.nodes.io.csv_chunks import CsvChunks
 from aiordd.nodes.io.uploads import plain_name
@@ -25,16 +23,6 @@ from aiordd.rdd import RDD
 
 _RECORDS_PER_CHUNK = 512
 _BROKEN_OFF = b"error: the job failed, and this response is incomplete\n"
-
-
-def _jsonable(value: object) -> Any:
-    """`jsonable_encoder` gives scalars back as they are, and msgspec would ask about them for ever."""
-    if value is None or isinstance(value, bool):  # As a dict's key.
-        return json.dumps(value)
-    return json.loads(json.dumps(value)) if isinstance(value, str | int | float) else jsonable_encoder(value)
-
-
-_encode_lines = msgspec.json.Encoder(enc_hook=_jsonable).encode_lines
 
 
 class _JobResponse(StreamingResponse):
@@ -125,7 +113,7 @@ class NDJSONResponse(_JobResponse):
     async def _chunks(self) -> AsyncIterator[bytes]:
         while (batch := await self._next_batch()) is not None:
             for start in range(0, len(batch), _RECORDS_PER_CHUNK):
-                yield _encode_lines(batch[start : start + _RECORDS_PER_CHUNK])
+                yield encode_lines(batch[start : start + _RECORDS_PER_CHUNK])
 
 
 class CSVResponse(_JobResponse):

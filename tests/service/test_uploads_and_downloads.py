@@ -7,10 +7,13 @@ import io
 import os
 import socket
 import threading
+from collections import UserList
 from decimal import Decimal
+from types import SimpleNamespace
 
 import httpx
 import numpy
+import pandas
 import psutil
 import pyarrow
 import pyarrow.parquet
@@ -246,3 +249,28 @@ async def test_json_lines_take_what_an_ordinary_response_does(inline_ctx):
     record = {"mean": numpy.mean([1, 2]), "name": numpy.str_("é"), "counts": {True: 3, None: 4}}
     response = await download(NDJSONResponse(inline_ctx.parallelize([record])))
     assert response.json() == {"mean": 1.5, "name": "é", "counts": {"true": 3, "null": 4}}
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        (numpy.array(["US", "GB"]), ["US", "GB"]),
+        (numpy.array([]), []),
+        (numpy.array([[1, 2], [3, 4]]), [[1, 2], [3, 4]]),
+        (numpy.int64(3), 3),
+        (numpy.datetime64("2027-01-04T00:00:00.000000001"), "2027-01-04T00:00:00.000000001"),
+        ([pandas.NA, pandas.NaT, pandas.Timestamp("2027-01-04")], [None, None, "2027-01-04T00:00:00"]),
+        (pandas.Index(["US", "GB"]), ["US", "GB"]),
+        (pandas.Series([1, 2], ["a", "b"]), {"a": 1, "b": 2}),
+        (UserList(["US", "GB"]), ["US", "GB"]),
+        (SimpleNamespace(codes=numpy.array(["US"])), {"codes": ["US"]}),
+    ],
+)
+async def test_json_lines_keep_arrays_and_missing_values(inline_ctx, value, expected):
+    assert (await download(NDJSONResponse(inline_ctx.parallelize([[value]])))).json() == [expected]
+
+
+@pytest.mark.parametrize("partitions", [1, 2])
+async def test_an_empty_dict_is_a_row_of_empty_cells(inline_ctx, partitions):
+    response = await download(CSVResponse(inline_ctx.parallelize([{"a": 1, "b": 2}, {}], partitions)))
+    assert response.content.decode("utf-8-sig") == 'a,b\n1,2\n"",\n'

@@ -14,6 +14,8 @@ class Chunk(NamedTuple):
     names: list[str]
     width: int
     lines: bytes
+    # Empty dicts, which have no line until the header is known.
+    empty_rows: int = 0
 
 
 class CsvEncoder(CsvOutputFormat):
@@ -30,6 +32,8 @@ class CsvEncoder(CsvOutputFormat):
             runs = (dict(enumerate(zip(*run, strict=True))) for _, run in groupby(rows, len))
             return Chunk([], 0, b"".join(self._lines(run, is_bare=True) for run in runs))
         columns = dict.fromkeys(names, [None] * len(rows)) | found
+        if not columns:
+            return Chunk([], 0, b"", len(rows))
         return Chunk(list(columns), len(names or rows[0]), self._lines(columns, is_bare=True))
 
     def names_from(self, first: Chunk | None) -> list[str]:
@@ -40,6 +44,8 @@ class CsvEncoder(CsvOutputFormat):
 
     def under(self, names: list[str], chunk: Chunk) -> bytes:
         """The chunk's lines, with their cells in the order of `names`."""
+        if chunk.empty_rows:
+            return self._lines(dict.fromkeys(names, [None] * chunk.empty_rows), is_bare=True)
         if chunk.names == names:
             return chunk.lines
         if not (names and chunk.names):
