@@ -43,6 +43,8 @@ class BuiltinNode(Node[T_co]):
     mixes_files = False
     # Whether it gives Arrow arrays whenever it gets them.
     passes_columns = False
+    # Whether it reads generators of the user's, which may be endless.
+    may_subscribe = False
     # Whether it needs every record that came before a failure.
     drains = False
     # Paths on the driver's machine, which a cluster's workers must see too.

@@ -61,6 +61,9 @@ class ActionScope:
             self.adopt(make_plan(last, facts, kind, stage_id))
         return self._stages[stage_id]
 
+    def stages(self) -> list[PhysicalStage]:
+        return [stage for _, stage in self._stages.values()]
+
     def hold(self, state: NodeState) -> None:
         """Keeps the node's partitions as blocks until this action ends."""
         if state.id not in self._held:

@@ -325,12 +325,21 @@ def topics(ctx, partitions):
         ("flat_map", lambda ctx: topics(ctx, 3).flat_map(lambda it: subscription(it), concurrency=2)),
         ("flat_map", lambda ctx: topics(ctx, 3).flat_map(subscription, limit=aiordd.Limit(2))),
         ("flat_map", lambda ctx: topics(ctx, 3).flat_map(subscription).coalesce(1)),
+        ("flat_map", lambda ctx: topics(ctx, 3).flat_map(lambda it: subscription(it), on="loop").coalesce(1)),
+        ("flat_map", lambda ctx: ctx.range(1).flat_map(subscription, retries=2)),
+        ("flat_map", lambda ctx: topics(ctx, 3).flat_map(subscription).sort_by(same)),
+        ("from_generators", lambda ctx: ctx.from_generators([partial(subscription, 1)]).repartition(2)),
+        (
+            "from_generators",
+            lambda ctx: (live := ctx.from_generators([partial(subscription, 1)])).union(live),
+        ),
+        ("from_generators", lambda ctx: ctx.from_generators([partial(subscription, 1)] * 2).zip_with_index()),
         ("from_generators", lambda ctx: ctx.from_generators([partial(subscription, 1)] * 3, concurrency=2)),
         ("from_generators", lambda ctx: ctx.from_generators([partial(subscription, 1)] * 3).coalesce(1)),
     ],
 )
 async def test_a_subscription_that_is_never_read_is_an_error(ctx, step, subscribe, time):
-    with pytest.raises(ValueError, match=f"{step}.*(kept generators waiting|one after another)"):
+    with pytest.raises(ValueError, match=f"(end of generators|reads the partitions) of {step}"):
         async with subscribe(ctx).map(str).windows(60, time=time, idle=0.05) as windows:
             async for _ in windows:
                 pass
@@ -347,3 +356,31 @@ async def test_subscriptions_that_are_all_read_go_on_past_idle(ctx):
     events = topics(ctx, 1).flat_map(partial(subscription, events=60), ordered=False)
     async with events.windows(0.05, idle=0.01) as windows:
         assert sum([await window.records.count() async for window in windows]) == 180
+
+
+async def test_subscriptions_behind_a_lambda_are_all_read(ctx):
+    events = (
+        ctx.range(6, num_slices=6).cache().flat_map(lambda n: subscription(n), on="workers", concurrency=1)
+    )
+    seen = set()
+    async with events.windows(0.05) as windows:
+        while len(seen) < 6:
+            seen.update(await next_records(windows))
+    assert seen == set(range(6))
+
+
+async def test_waiting_for_the_reader_or_a_pause_is_not_waiting_for_a_generator(inline_ctx):
+    refusals = [aiordd.RetryAfter(0.7)]
+
+    async def day(number):
+        if refusals:
+            raise refusals.pop()
+        for second in range(200):
+            yield 200 * number + second
+
+    count = 0
+    async with inline_ctx.range(2, num_slices=1).flat_map(day).windows(2, time=same, idle=0.5) as windows:
+        async for _ in windows:
+            count += 1
+            await asyncio.sleep(0.015 if count < 60 else 0)
+    assert count == 200

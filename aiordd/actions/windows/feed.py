@@ -4,12 +4,12 @@ import asyncio
 import inspect
 from collections import deque
 from collections.abc import Callable
-from time import time_ns
+from time import monotonic_ns, time_ns
 from typing import Any, NamedTuple
 
 from aiordd.actions.windows.feed_job import FeedJob
 from aiordd.actions.windows.panes import Panes
-from aiordd.actions.windows.starvation import Starvation
+from aiordd.actions.windows.starvation import Starvation, waits_for_stages
 from aiordd.actions.windows.watermarks import Watermarks
 from aiordd.core.errors import as_failure, attach_call_site
 from aiordd.core.lifetimes import finish, stop
@@ -39,7 +39,8 @@ class Feed:
         self._action, self._node, self._outlet, self._options = action, node, outlet, options
         self._windowing, self._by_arrival = node.windowing, node.function is None
         self._panes = Panes(action.env)
-        self._starvation, self._next_check = Starvation(options.idle), 0
+        self._job: FeedJob | None = None
+        self._starvation, self._waited, self._next_check = Starvation(options.idle), 0, 0
         self._kind: TimeKind | None = None
         self._watermark = -FOREVER
         self._first_open = self._windowing.first_open(-FOREVER)
@@ -52,11 +53,11 @@ class Feed:
     async def run(self) -> None:
         self._action.expect(may_stop_early=True)
         inlet, scope = Outlet(), self._action.scope
-        job = FeedJob(scope, await self._action.plan(self._node), inlet)
+        partitions = len(await self._action.partitions(self._node))
         scope.stalls.is_wanted = lambda: inlet.is_asked
-        self._watermarks = Watermarks(len(job.partitions), self._options.idle, job.may_be_quiet)
+        self._watermarks = Watermarks(partitions, self._options.idle, self._may_be_quiet)
         self._info._waiting = self._outlet.batches.__len__
-        reading = asyncio.create_task(job.run())
+        reading = asyncio.create_task(self._read(inlet))
         reading.add_done_callback(inlet.notify)
         try:
             while inlet.batches or not reading.done():
@@ -68,31 +69,45 @@ class Feed:
                 else:
                     await self._wait_for(inlet)
                 self._watermarks.tick()
-                self._check_queues(job)
                 await self._advance()
             reading.result()
             await self._close_up_to(self._windowing.first_open(8 * FOREVER))
         finally:
             self._info._waiting = int
             self._panes.clear()  # A failure's traceback holds this feed.
-            reading.add_done_callback(lambda _: job.close())
             await finish(stop(reading))
 
-    def _check_queues(self, job: FeedJob) -> None:
+    async def _read(self, inlet: Outlet) -> None:
+        # Planning may run a sort's sample, which must be watched too.
+        self._job = job = FeedJob(self._action.scope, await self._action.plan(self._node), inlet)
+        try:
+            await job.run()
+        finally:
+            self._job = None
+            job.close()
+
+    def _may_be_quiet(self, partition: int) -> bool:
+        return self._job is not None and self._job.may_be_quiet(partition)
+
+    def _check_waits(self) -> None:
         # With endless lateness, no window closes before all generators have ended.
-        if (now := self._watermarks.listened) >= self._next_check and self._windowing.lateness < FOREVER:
-            self._next_check = now + self._watermarks.interval
-            self._starvation.check(job.queues(), now)
+        if self._waited >= self._next_check and self._windowing.lateness < FOREVER:
+            self._next_check = self._waited + self._watermarks.interval
+            waits = waits_for_stages(self._action.scope.stages(), self._action.env.stages.finished)
+            self._starvation.check([*waits, *(self._job.waits() if self._job else ())], self._waited)
 
     async def _wait_for(self, inlet: Outlet) -> None:
         wait = self._watermarks.interval
         if self._by_arrival and (window := self._panes.next_window) is not None:
             wait = min(wait, self._windowing.end(window) - time_ns() // 1000)
         timer = asyncio.get_running_loop().call_later(wait / SECOND, inlet.notify)
+        began = monotonic_ns()
         try:
             await inlet.ask()
         finally:
             timer.cancel()
+        self._waited += (monotonic_ns() - began) // 1000
+        self._check_waits()
 
     async def _add(self, assigned: Assigned) -> None:
         partition, newest, kind, first, last, frame, records = assigned

@@ -1,12 +1,15 @@
 """The job that reads a feed's partitions, and knows which of them are waiting, and for what."""
 
-import inspect
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from aiordd.actions.windows.starvation import Queue
-from aiordd.core.builtin_node import traits
+from aiordd.actions.windows.starvation import (
+    BEHIND_A_CALL,
+    BEHIND_A_PARTITION,
+    Wait,
+    may_subscribe,
+    refuse_reading_in_turn,
+)
 from aiordd.core.errors import DataLostError
 from aiordd.core.node import Node
 from aiordd.driver.active_jobs import Accept, Outlet, StreamJob
@@ -14,7 +17,6 @@ from aiordd.driver.scope import ActionScope
 from aiordd.driver.tasks.task_attempt import AttemptContext
 from aiordd.driver.tasks.task_spec import TaskSpec
 from aiordd.nodes.io.files import SplitsNode
-from aiordd.nodes.io.sources import Generators
 from aiordd.planner.plan import PhysicalStage, StageKind
 from aiordd.scheduler.graph import TaskRequirements
 
@@ -28,13 +30,13 @@ class FeedJob(StreamJob):
         self._offering: set[int] = set()
         self._attempts: dict[int, tuple[AttemptContext, dict[int, Node[Any]]]] = {}
 
-    def queues(self) -> Iterator[Queue]:
+    def waits(self) -> Iterator[Wait]:
         if (node := self._bounded_by) is not None and self._requested < len(self.partitions):
-            yield Queue(node.node_state.origin, node.node_state.id, None, len(self._complete))
+            yield Wait(node, None, len(self._complete), BEHIND_A_PARTITION)
         for attempt, nodes in self._attempts.values():
             for (node_id, index), position in attempt.positions():
                 if position.queued_after is not None:
-                    yield Queue(nodes[node_id].node_state.origin, node_id, index, position.queued_after)
+                    yield Wait(nodes[node_id], index, position.queued_after, BEHIND_A_CALL)
 
     def may_be_quiet(self, partition: int) -> bool:
         return partition not in self._stored and partition not in self._offering
@@ -54,9 +56,9 @@ class FeedJob(StreamJob):
         spec = super().task_spec(stage_id, kind, last, index)
         if kind == "result":
             assert isinstance(spec, TaskSpec)
-            nodes = [traits(node) for node in spec.nodes.values()]
-            subscribes = spec.endless or any(inspect.isasyncgenfunction(node.function) for node in nodes)
-            _refuse_reading_in_turn(spec)
+            nodes = spec.nodes.values()
+            subscribes = spec.endless or any(map(may_subscribe, nodes))
+            refuse_reading_in_turn(spec)
             is_stored = spec.cached or spec.shuffles or any(isinstance(node, SplitsNode) for node in nodes)
             if is_stored and not subscribes:
                 self._stored.add(index)
@@ -75,13 +77,3 @@ class FeedJob(StreamJob):
     def retract(self, partition: int) -> None:
         if partition in self._passed:
             self.abort(DataLostError(f"a fault undid partition {partition} of the feed; start it again"))
-
-
-def _refuse_reading_in_turn(spec: TaskSpec) -> None:
-    for node_id, count in Counter(node_id for node_id, _ in spec.reads.keys() - spec.cached).items():
-        node = spec.nodes[node_id]
-        if count > 1 and (isinstance(node, Generators) or inspect.isasyncgenfunction(traits(node).function)):
-            raise ValueError(
-                f"a later step, such as coalesce, reads the partitions of {node.node_state.origin} one after "
-                "another, so an endless one would keep the rest out of the windows. Move it after windows."
-            )

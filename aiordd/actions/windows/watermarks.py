@@ -28,26 +28,26 @@ class Watermarks:
         self._least = [(-FOREVER, partition) for partition in range(partitions)]
         self._quiet: set[int] = set()
         self._greatest = -FOREVER
-        self._last_heard = self.listened = 0
+        self._last_heard = self._listened = 0
         self._ticked = monotonic_ns() // 1000
 
     def tick(self) -> None:
         """A longer gap means that the feed or the loop was held up, when a partition could not be heard."""
         before, self._ticked = self._ticked, monotonic_ns() // 1000
-        self.listened += min(self._ticked - before, 2 * self.interval)
+        self._listened += min(self._ticked - before, 2 * self.interval)
 
     def report(self, partition: int, newest: int) -> None:
         if newest == FOREVER:
             del self._newest[partition]
             return
         self._newest[partition], self._greatest = newest, max(self._greatest, newest)
-        self._heard[partition] = self._last_heard = self.listened
+        self._heard[partition] = self._last_heard = self._listened
         if partition in self._quiet:
             self._quiet.remove(partition)
             heapq.heappush(self._least, (newest, partition))
 
     def current(self) -> int:
-        now, least = self.listened, self._least
+        now, least = self._listened, self._least
         while least:
             time, partition = least[0]
             if partition not in self._newest:

@@ -7,6 +7,7 @@ With a memo there are more runners than calls, and only one that finds no result
 """
 
 import asyncio
+import inspect
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
@@ -28,7 +29,15 @@ from aiordd.core.node import Node
 from aiordd.core.node_state import Partition
 from aiordd.core.pacing import SLICE
 from aiordd.core.task import Metrics, TaskContext
-from aiordd.nodes.calls.invoke import Call, Caller, Generated, HeldPermits, ends_the_job, refuse_stream
+from aiordd.nodes.calls.invoke import (
+    Call,
+    Caller,
+    Generated,
+    GeneratorCounts,
+    HeldPermits,
+    ends_the_job,
+    refuse_stream,
+)
 from aiordd.nodes.calls.limit import Permits, RetryAfter, refusal_in
 from aiordd.nodes.calls.step_options import CallPlan, StepOptions, plan_calls
 from aiordd.nodes.calls.threads import Threads
@@ -75,7 +84,8 @@ class Calls(Unary[Any]):
         self.width = min(plan.concurrency, _MAX_WIDTH) if on == "loop" else 0
         self.most_runners = plan.concurrency + (_LOOK_UPS if plan.memo else 0)
         self.runner_permits = Permits(self.most_runners) if plan.memo else None
-        self.has_generators, self.generators_ended = False, 0
+        self.may_subscribe = kind.startswith("flat_map") and self.indeterminate and not self.takes_batches
+        self.generators = GeneratorCounts(inspect.isasyncgenfunction(function))
 
     @property
     def indeterminate(self) -> bool:
@@ -85,7 +95,8 @@ class Calls(Unary[Any]):
         with self.threads or nullcontext():
             pool = CallPool(self, split, task)
             task.reading(self.parent, split).unused = pool.unfinished
-            task.reading(self, split).queued_after = pool.queued_after
+            if self.may_subscribe:
+                task.reading(self, split).queued_after = pool.queued_after
             dispatching = asyncio.create_task(pool.dispatch(self.parent.batches(split, task)))
             try:
                 while (batch := await pool.next_batch()) is not None:
@@ -106,12 +117,12 @@ class CallPool:
     """Makes one partition's calls, and gives their results in batches. It owns the tasks that call."""
 
     def __init__(self, step: Calls, split: Partition, task: TaskContext) -> None:
-        self._step = step
+        self._generators = step.generators
         self._plan = plan = step.plan
         self._kind, self._most_runners = step.kind, step.most_runners
         self._task, self._origin, self._index = task, step.node_state.origin, split.index
         kind = "map_batches" if step.takes_batches else step.kind.removesuffix("_values")
-        self._caller = Caller(step.function, kind, plan, task, step.threads)
+        self._caller = Caller(step.function, kind, plan, task, step.threads, step.generators)
         self._permits = self._caller.permits
         if step.runner_permits is not None:
             self._permits = HeldPermits([step.runner_permits], task.stalls, Metrics())
@@ -160,11 +171,12 @@ class CallPool:
         return len(self._records) + self._started - self._delivered
 
     def queued_after(self) -> int | None:
-        if not self._step.has_generators:
+        caller = self._caller
+        if not self._generators.any_seen or caller.own_limit.paused_for or caller.shared_limit.paused_for:
             return None
         if self._plan.ordered and self._started > self._delivered and self.unfinished() > 1:
             return self._delivered
-        return self._step.generators_ended if self._records else None
+        return self._generators.ended if self._records or caller.holding_back else None
 
     def _may_start(self) -> bool:
         return (
@@ -266,14 +278,12 @@ class CallPool:
                 first, rest = result if type(result) is Generated else ((), self._caller.items(result))
                 outputs += [(key, item) for item in first] if keyed else first
                 if rest is not None:
-                    self._step.has_generators = True
                     async with aclosing(rest) as items:
                         if first:
                             await self._offer(number, outputs)
                         async for item in items:
                             outputs.append(self._guard.note((key, item) if keyed else item))
                             await self._offer(number, outputs)
-                    self._step.generators_ended += 1
                     if outputs.overflow:
                         self._task.stalls.generator_finished()
         except Exception as error:
@@ -286,6 +296,7 @@ class CallPool:
                 return await self._call_again(number, record, refusal)
             await self._task.skip(self._plan.policy, record, error)
         outputs.growing = False
+        self._generators.ended += 1
         return outputs
 
     async def _offer(self, number: int, outputs: _Outputs) -> None:

@@ -8,7 +8,8 @@ A step with nothing to keep, retry or skip leaves out the first three, until a c
 import asyncio
 import inspect
 import random
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
@@ -61,6 +62,14 @@ class Generated(NamedTuple):
     rest: AsyncGenerator[Any, None] | None
 
 
+@dataclass
+class GeneratorCounts:
+    """Of one step, for a feed to tell whether its generators are getting their turns."""
+
+    any_seen: bool
+    ended: int = 0
+
+
 class HeldPermits:
     """What one partition holds: for each call, a permit from each of `sources`."""
 
@@ -102,10 +111,14 @@ class Caller:
         plan: CallPlan,
         task: TaskContext,
         threads: Threads | None,
+        generators: GeneratorCounts,
     ) -> None:
         self._function, self._kind, self._plan = function, kind, plan
         self._task, self._threads = task, threads
         self.guard = RefillGuard()
+        self._generators = generators
+        # How many generators have items that wait for their end.
+        self.holding_back = 0
         # The step's own, and any that it shares. In a worker, each task has its own.
         self._limits = plan.limits or [Limit(plan.concurrency)]
         self.own_limit, self.shared_limit = self._limits[0], self._limits[-1]
@@ -213,6 +226,7 @@ class Caller:
         try:
             async for item in items:
                 first.append(guard.note(item))
+                self.holding_back += len(first) == 1
                 if len(first) == most:
                     if plan.memo is None:
                         return Generated(first, items)
@@ -221,6 +235,8 @@ class Caller:
         except BaseException:
             await items.aclose()
             raise
+        finally:
+            self.holding_back -= bool(first)
         if plan.memo is not None:
             guard.finish()
         return Generated(first, None)
@@ -292,6 +308,7 @@ class Caller:
 
     async def items(self, result: Any) -> AsyncGenerator[Any, None]:
         """What a `flat_map` function returned, be it lazy, async or endless."""
+        self._generators.any_seen |= hasattr(result, "__aiter__") or isinstance(result, Iterator)
         if not hasattr(result, "__aiter__"):
             iterator = (read_now(item, None) for item in result) if self._threads else iter(result)
             while True:

@@ -168,6 +168,7 @@ class Collection(BuiltinNode[T]):
 
 class Generators(BuiltinNode[T]):
     on = "loop"
+    may_subscribe = True
 
     def __init__(self, functions: Sequence[Callable[[], AsyncIterator[T]]], replayable: bool) -> None:
         self.functions = functions
