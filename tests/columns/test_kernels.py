@@ -203,3 +203,21 @@ async def test_a_function_of_very_many_ifs_is_called_as_it_is(inline_ctx, tmp_pa
     (path := tmp_path / "long.py").write_text(f"def choose(row):\n{tests}")
     rows = inline_ctx.from_arrow(pa.table({"n": [399] * 3000}), 1)
     assert await rows.map(runpy.run_path(str(path))["choose"]).distinct().collect() == [-399]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "".join(f"\n if row['k'] == {n}: return {n}.5" for n in range(40)) + "\n return 0",
+        "return all(row['k'] != n for n in NUMBERS) and 1 // (row['k'] - 99)",
+        "return " + " or ".join(f"row['k'] == {n}" for n in range(350)),
+        "return " + " or ".join(f"row['k'] == {n}" for n in range(90)),
+    ],
+    ids=["mixed types", "error", "too long", "long"],
+)
+async def test_long_chains_of_branches_give_pythons_answer(inline_ctx, tmp_path, body):
+    (path := tmp_path / "chain.py").write_text(f"NUMBERS = list(range(40))\ndef chain(row): {body}\n")
+    chain, rows = runpy.run_path(str(path))["chain"], pa.table({"k": range(100)})
+    assert await collected(inline_ctx, "map", chain, rows) == outcome(
+        in_python, "map", chain, rows.to_pylist()
+    )

@@ -299,3 +299,22 @@ async def test_damaged_msgpack_is_refused_at_the_damaged_record(pctx, plain_ctx,
         assert int(offset) >= len(whole)
         messages.add(problem)
     assert len(messages) == 1
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+async def test_lists_in_a_key_value_folder_are_not_taken_for_dicts(inline_ctx, tmp_path, name):
+    (tmp_path / "day=1").mkdir()
+    line = "{},123456789\n" if name == "a.csv" else '["{}",123456789]\n'
+    (tmp_path / "day=1" / name).write_text(line.format("day") + line.format("monday") * 200_000)
+    rows = inline_ctx.csv_file(tmp_path, header=False) if name == "a.csv" else inline_ctx.json_lines(tmp_path)
+    assert await rows.filter(lambda row: "day" not in row).count() == 200_000
+    assert await rows.filter(lambda row: "day" in row).count() == 1
+
+
+async def test_a_bound_may_come_from_a_helper_that_ignores_the_record(inline_ctx, tmp_path):
+    def limit(record):
+        _unused = record
+        return 5
+
+    pq.write_table(pa.table({"id": range(100)}), tmp_path / "a.parquet")
+    assert await inline_ctx.parquet_file(tmp_path).filter(lambda row: row["id"] < limit(row)).count() == 5

@@ -56,7 +56,7 @@ def truths_of(tree: Expression, argument: Expression, rows: Array) -> Numbers:
 
 
 def value_of(tree: Expression) -> Any:
-    """Of a tree that holds no variable."""
+    """Of a tree that needs no record."""
     value = _Scope(1, {}, set()).value(tree)
     require(isinstance(value, Constant))
     return value.value
@@ -192,6 +192,9 @@ class _Scope:
         # Types of the dicts and lists that Python would hold in several places. Columns would copy them,
         # and a later edit could tell, so the result must have none.
         self.shared = shared
+        # Whether a branch may be tried on all rows, and whether that is being done; see `_where`.
+        self._may_guess: bool = outer is None or outer._may_guess
+        self._is_guessing: bool = outer is not None and outer._is_guessing
 
     def _found(self, tree: Expression) -> Operand | None:
         if id(tree) not in self._known and self._outer and (outer := self._outer._found(tree)) is not None:
@@ -206,7 +209,8 @@ class _Scope:
         if isinstance(tree, Constant):
             return tree
         if (found := self._found(tree)) is None:
-            assert isinstance(tree, Operation)
+            if not isinstance(tree, Operation):  # The record, in `value_of`.
+                raise NeedsRowsError
             found = self._known[id(tree)] = self._operation(tree)
         return found
 
@@ -239,13 +243,24 @@ class _Scope:
         )
 
     def _where(self, needed: Numbers, compute: "Callable[[_Scope], Array]") -> Array:
-        """Right in the rows that are `needed`. Doing all rows is quicker, unless the others fail."""
+        """Right in the rows that are `needed`. Doing all rows is quicker, unless the others fail.
+
+        Only the outermost such guess is taken back, or the time would double with each nested branch.
+        """
         if (count := int(np.count_nonzero(needed))) == self._count:
             return compute(self)
-        if count > self._count // 4:
-            with suppress(NeedsRowsError, pa.ArrowException):
+        if guesses := self._may_guess and count > self._count // 4:
+            if self._is_guessing:
                 return compute(self)
-        return spread(compute(_Scope(count, {}, self.shared, self, np.flatnonzero(needed))), needed)
+            self._is_guessing = True
+            try:
+                with suppress(NeedsRowsError, pa.ArrowException):
+                    return compute(self)
+            finally:
+                self._is_guessing = False
+        inner = _Scope(count, {}, self.shared, self, np.flatnonzero(needed))
+        inner._may_guess &= not guesses
+        return spread(compute(inner), needed)
 
     def _choice(self, test: Numbers, first: Expression, second: Expression) -> Operand:
         if test.all() or not test.any():

@@ -10,6 +10,7 @@ import inspect
 import json
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, cast
 
@@ -47,6 +48,8 @@ FORMS = (
 )
 WHOLE_JSON = "it needs the whole of each JSON value"
 _DEEPEST_HELPER = 4
+# Evaluating a tree takes up to six frames of the stack for each level.
+_DEEPEST_TREE = 100
 _MOST_OPERATIONS = 2000
 _MOST_UNROLLED = 64
 # What these make of a generator, they make of a list of its items.
@@ -107,10 +110,19 @@ def obstacle(tree: Expression) -> str | None:
 
 def lower(function: Any, *arguments: Expression, may_edit: bool = False) -> Expression:
     """With `may_edit`, nothing but the function sees its arguments again."""
-    try:
-        return _Lowering(arguments if may_edit else ()).call(function, arguments, {})
-    except RecursionError:
-        return opaque("it is too long", *arguments)
+    with suppress(RecursionError):
+        tree = _Lowering(arguments if may_edit else ()).call(function, arguments, {})
+        if _depth_of(tree) <= _DEEPEST_TREE:
+            return tree
+    return opaque("it is too long", *arguments)
+
+
+def _depth_of(tree: Expression) -> int:
+    depths: dict[int, int] = {}
+    for part in distinct_parts(tree):
+        operands = part.operands if isinstance(part, Operation) else ()
+        depths[id(part)] = 1 + max((depths[id(operand)] for operand in operands), default=0)
+    return depths[id(tree)]
 
 
 def _name_of(function: Any) -> str:

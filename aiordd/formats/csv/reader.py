@@ -73,7 +73,8 @@ class CsvInputFormat(EncodedInputFormat[Any]):
         if unknown := [key for key in self._converters if layout.columns and key not in layout.columns]:
             problem = f"converters has the column {unknown[0]!r}, but the header has {layout.columns}"
             raise malformed(file.path, 0, problem)
-        if self.scan.excludes and self.scan.excludes(self.folder_columns.bounds(file, layout.columns or ())):
+        excludes = self.scan.excludes if self._header else None  # Lists get no columns from folders.
+        if excludes and excludes(self.folder_columns.bounds(file, layout.columns or ())):
             return
         rows, parser = Rows(layout.dialect), await self._column_parser(layout, split, task)
         if split.is_whole_file or layout.dialect.spaced:
