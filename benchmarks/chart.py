@@ -1,9 +1,11 @@
 """A suite's JSON document as a bar chart."""
 
+from itertools import cycle
+
 from benchmarks import report
 
 SUBJECT_COLOUR = "#0b6e99"
-RIVAL_COLOURS = ["#e08a3c", "#8d6cab", "#9aa5ad", "#5b9e6f"]
+RIVAL_COLOURS = ["#e08a3c", "#8d6cab", "#9aa5ad", "#5b9e6f", "#c7566b", "#b5a642"]
 
 
 def draw(document, paths):
@@ -12,7 +14,7 @@ def draw(document, paths):
     from matplotlib.patches import Patch
 
     rivals = [engine for engine in document["engines"] if engine != document["subject"]]
-    colours = {document["subject"]: SUBJECT_COLOUR} | dict(zip(rivals, RIVAL_COLOURS, strict=False))
+    colours = {document["subject"]: SUBJECT_COLOUR} | dict(zip(rivals, cycle(RIVAL_COLOURS)))
     bars, ticks, position = [], {}, 0
     for row in document["workloads"]:
         shown = {engine: entry for engine, entry in row["engines"].items() if entry["state"] != "absent"}
