@@ -13,7 +13,8 @@ from aiordd.planner.plan import PhysicalPlan, ShuffleLayout, partition_count
 
 _INPUT_BYTES_PER_SEGMENT = 256 * 1024
 # Arrays are denser than Python's objects, and each segment costs a few dozen calls of kernels.
-_DENSER_IN_COLUMNS = 4
+# Map tasks that combine mostly pass on far fewer pairs, too.
+_DENSER_IN_COLUMNS, _DENSER_COMBINED = 4, 16
 # Each map task writes a frame to each segment.
 _INPUT_BYTES_PER_FRAME = 2048
 _MOST_SEGMENTS = 256
@@ -29,7 +30,8 @@ def choose_segments(plan: PhysicalPlan) -> PhysicalPlan:
         ]
         if layouts and layouts[0] is not None and None not in layouts and _can_be_cut(layouts[0]):
             size = sum(link.parent.node_state.size for link in links)
-            size //= _DENSER_IN_COLUMNS if node.node_state.id in plan.columnar else 1
+            if node.node_state.id in plan.columnar:
+                size //= _DENSER_COMBINED if layouts[0].dependency.map_side_combine else _DENSER_IN_COLUMNS
             maps = sum(partition_count(link.parent) or 0 for link in links)
             worthwhile = min(
                 size // max(_INPUT_BYTES_PER_SEGMENT, maps * _INPUT_BYTES_PER_FRAME), _MOST_SEGMENTS

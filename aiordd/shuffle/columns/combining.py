@@ -38,7 +38,7 @@ from aiordd.shuffle.columns.keys import (
 
 # Rows wait until there are this many, and several times as many as keys, since the keys so far are
 # looked up again each time.
-_FEWEST_ROWS, _ROWS_A_KEY = 131_072, 16
+_FEWEST_ROWS, _ROWS_A_KEY = 131_072, 32
 # Pairs go on uncombined if this share of the first are of new keys, until each key has come a few times.
 _RARE_SHARE, _REPEATS_WORTH_A_TABLE = 0.6, 4
 
