@@ -1,6 +1,7 @@
 """The driver's side of the conversation with one worker."""
 
 import logging
+import os
 import sys
 from typing import Any, Protocol
 
@@ -22,6 +23,16 @@ class Crash(WorkerLostError):
         self.at_fault = at_fault
 
 
+def _configuration() -> wire.Configure:
+    try:
+        folder = os.getcwd()
+    except FileNotFoundError:
+        folder = "/"
+    loggers = list(logging.root.manager.loggerDict.items())
+    levels = {name: level for name, logger in loggers if (level := getattr(logger, "level", 0))}
+    return wire.Configure([*map(str, sys.path)], folder, {"": logging.root.level} | levels)
+
+
 class Connection(wire.Peer):
     """Passes one worker's requests to the attempts that they belong to, and its death to all of them."""
 
@@ -32,14 +43,12 @@ class Connection(wire.Peer):
         self.gone: str | None = None
         self._configured: wire.Configure | None = None
 
-    def configure(self, configuration: wire.Configure) -> None:
-        if configuration != self._configured:
-            self._configured = configuration
-            self.send(configuration)
-
     def open(self, attempt: _Attempt, request: Any, window: int) -> wire.Incoming:
         if self.gone is not None:
             raise Crash(self.gone, at_fault=False)
+        if not self.link.in_process and (now := _configuration()) != self._configured:
+            self._configured = now
+            self.send(now)
         stream = wire.Incoming(self, request, window)
         self.attempts[stream.id] = attempt
         stream.ended.add_done_callback(lambda _: self.attempts.pop(stream.id))

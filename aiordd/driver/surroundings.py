@@ -1,15 +1,10 @@
 """The state of the driver that a job's functions see in the workers, beyond what they name themselves."""
 
-import logging
-import os
 import pickle
-import sys
-from functools import cached_property
 from typing import Any
 
 from aiordd.core.errors import CallSite
 from aiordd.core.imports import if_imported
-from aiordd.executors import wire
 from aiordd.shipping.module_state import survey
 from aiordd.shipping.pickling import record_classes
 from aiordd.shipping.serialized_node import SerializedNode
@@ -28,16 +23,6 @@ class Surroundings:
 
     def extend(self, reach: frozenset[Any]) -> None:
         self._reach |= reach
-
-    @cached_property
-    def configuration(self) -> wire.Configure:
-        try:
-            folder = os.getcwd()
-        except FileNotFoundError:
-            folder = "/"
-        loggers = list(logging.root.manager.loggerDict.items())
-        levels = {name: level for name, logger in loggers if (level := getattr(logger, "level", 0))}
-        return wire.Configure([*map(str, sys.path)], folder, {"": logging.root.level} | levels)
 
     def module_state(self) -> SerializedNode:
         """It is taken once, unless more classes come to light."""

@@ -219,10 +219,7 @@ class AttemptContext(TaskContext):
         self.metrics.skipped += 1
 
     async def _from_worker(self, partition: PartitionId) -> Batches[Any]:
-        description = await self._description(partition)
-        if not self.connection.link.in_process:
-            self.connection.configure(self._surroundings.configuration)
-        stream = self.connection.open(self, description, _WINDOW)
+        stream = self.connection.open(self, await self._description(partition), _WINDOW)
         self.streams.append(stream)
         async with aclosing(stream.batches(self)) as batches:
             async for batch in batches:
