@@ -30,6 +30,8 @@ _TOGETHER_SECONDS = 0.5
 _CLOSE_SECONDS = 10.0
 # A request that fails to start so many times rests, if other workers can do its tasks.
 _STARTS, _REST_SECONDS = 3, 30.0
+# How Ray says that a client's server did not start. The last two come if it dies just as Ray looks at it.
+_SERVER_DIED = ("Starting Ray client server failed", "psutil.ZombieProcess", "psutil.NoSuchProcess")
 
 
 class Policy(NamedTuple):
@@ -77,7 +79,7 @@ class RayCluster:
             try:
                 return dict(await self._gateway().call("resources"))
             except CallFailed as error:
-                if "Starting Ray client server failed" not in str(error):
+                if not any(sign in str(error) for sign in _SERVER_DIED):
                     raise
                 log.info("Ray could not start a server for this client, and is asked again")
         return dict(await self._gateway().call("resources"))
