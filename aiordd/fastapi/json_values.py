@@ -17,7 +17,7 @@ _KNOWN_TO_FASTAPI = (
     BaseModel,
     Enum,
     PurePath,
-    *(kind for kind in ENCODERS_BY_TYPE if isinstance(kind, type)),
+    *(kind for kind, encoder in ENCODERS_BY_TYPE.items() if isinstance(kind, type) and encoder is not list),
 )
 
 
@@ -31,7 +31,7 @@ def _simpler(value: Any) -> Any:
         return None
     if isinstance(value, _KNOWN_TO_FASTAPI):
         return jsonable_encoder(value)
-    if hasattr(value, "keys"):
+    if callable(getattr(value, "keys", None)):
         return dict(value)
     if hasattr(value, "tolist") and hasattr(value, "dtype"):  # NumPy would give nanoseconds as a number.
         return (value.astype(str) if value.dtype.kind in "mM" else value).tolist()

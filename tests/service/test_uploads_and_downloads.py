@@ -7,7 +7,7 @@ import io
 import os
 import socket
 import threading
-from collections import UserList
+from collections import UserList, deque
 from decimal import Decimal
 from types import SimpleNamespace
 
@@ -263,6 +263,8 @@ async def test_json_lines_take_what_an_ordinary_response_does(inline_ctx):
         (pandas.Index(["US", "GB"]), ["US", "GB"]),
         (pandas.Series([1, 2], ["a", "b"]), {"a": 1, "b": 2}),
         (UserList(["US", "GB"]), ["US", "GB"]),
+        (deque([numpy.array(["US"])]), [["US"]]),
+        (SimpleNamespace(keys=["a"]), {"keys": ["a"]}),
         (SimpleNamespace(codes=numpy.array(["US"])), {"codes": ["US"]}),
     ],
 )
