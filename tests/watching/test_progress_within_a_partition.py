@@ -10,6 +10,8 @@ from operator import add
 import pytest
 from probes import until
 
+import aiordd
+
 COUNT = 2000
 
 
@@ -31,6 +33,17 @@ async def progress_when_held(ctx, action, gate, low, high):
         gate()
         await running
     assert job.progress == stage.progress == job.tasks[-1].progress == 1
+
+
+async def progress_of_held_calls(ctx, rdd, count):
+    gate, calls = asyncio.Event(), 0
+
+    async def call(record):
+        nonlocal calls
+        if (calls := calls + 1) > 0.6 * count:
+            await gate.wait()
+
+    await progress_when_held(ctx, rdd.foreach(call), gate.set, 0.5, 0.7)
 
 
 def text_file(ctx, folder, count, name="lines.txt", pack=bytes):
@@ -68,15 +81,14 @@ SOURCES = {
 @pytest.mark.parametrize("count", [COUNT, pytest.param(100 * COUNT, marks=pytest.mark.heavy)])
 @pytest.mark.parametrize("source", SOURCES)
 async def test_progress_follows_an_async_step_and_not_the_reading_ahead(pctx, tmp_path, source, count):
-    gate, calls = asyncio.Event(), 0
+    await progress_of_held_calls(pctx, SOURCES[source](pctx, tmp_path, count), count)
 
-    async def call(record):
-        nonlocal calls
-        if (calls := calls + 1) > 0.6 * count:
-            await gate.wait()
 
-    rdd = SOURCES[source](pctx, tmp_path, count)
-    await progress_when_held(pctx, rdd.foreach(call), gate.set, 0.5, 0.7)
+@pytest.mark.parametrize("operation", ["sort_by_key", "group_by_key"])
+async def test_the_short_batches_of_a_spilled_shuffle_are_not_its_end(operation):
+    async with aiordd.Context(workers=1, memory="4MB", optimize=False) as ctx:
+        pairs = ctx.range(5 * COUNT, num_slices=1).map(lambda k: (k * 7919 % 10_007, f"{k:2000}"))
+        await progress_of_held_calls(ctx, getattr(pairs, operation)(num_partitions=1), 5 * COUNT)
 
 
 def crawler(gate):

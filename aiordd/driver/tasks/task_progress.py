@@ -11,7 +11,7 @@ from aiordd.core.task import Metrics
 from aiordd.driver.tasks.task_spec import PartitionId, TaskSpec
 from aiordd.executors.worker import TaskReport
 
-# A shuffle's keys come in batches of at least this many, but for the last of each segment.
+# Only a segment's last batch has fewer keys than this, unless they come from a merge of sorted runs.
 _FULL_BATCH = 1024
 _UNOPENED = Position(None, 0, 0, 0)
 
@@ -24,9 +24,7 @@ def task_progress(
         for (node_id, index), fields in report.positions:
             partition, position = (node_id, index), Position(*fields)
             if position.made is None and (partition in spec.shuffles or partition in spec.cached):
-                position = position._replace(
-                    made=_made_from_blocks(position, report, partition in spec.cached)
-                )
+                position = position._replace(made=_made_from_blocks(spec, partition, position, report))
             positions[partition] = _both_ends(position, positions.get(partition, position))
     done: dict[PartitionId, float] = {}
     for partition in spec.parents_first:
@@ -44,13 +42,15 @@ def _both_ends(one: Position, other: Position) -> Position:
     return maker._replace(used=min(one.used, other.used))
 
 
-def _made_from_blocks(position: Position, report: TaskReport, cached: bool) -> float:
+def _made_from_blocks(
+    spec: TaskSpec, partition: PartitionId, position: Position, report: TaskReport
+) -> float:
     """A shuffle's segment is read whole before a key comes out, and has at most a key for each pair."""
-    finished, read = report.blocks_read
+    (finished, read), metrics = report.blocks_read, Metrics(*report.counts)
     if not position.given:
         return finished
-    if cached or position.latest < _FULL_BATCH:
+    links = spec.nodes[partition[0]].dependencies
+    merges_runs = metrics.bytes_spilled or any(getattr(link, "key_ordering", None) for link in links)
+    if partition in spec.cached or (position.latest < _FULL_BATCH and not merges_runs):
         return read
-    return finished + (read - finished) * position.given / max(
-        Metrics(*report.counts).records_read, position.given
-    )
+    return finished + (read - finished) * position.given / max(metrics.records_read, position.given)
