@@ -158,6 +158,18 @@ async def test_a_number_has_one_partition_in_a_column_and_in_a_list(contexts, lo
         assert repr(found[0]) == repr(found[1])
 
 
+@pytest.mark.parametrize("distinct", [1, 300, 10**6])
+async def test_text_has_one_partition_however_often_it_repeats(contexts, distinct):
+    rng = random.Random(distinct)
+    table = pa.table({"k": [f"é{rng.randrange(distinct)}" for _ in range(6000)], "v": range(6000)})
+    for job in (
+        lambda rdd: rdd.partition_by(7),
+        lambda rdd: rdd.map(lambda pair: ((pair[0], -(pair[1] % 2)), pair[1])).partition_by(7),
+    ):
+        found = [await job(pairs(ctx, [(table, False)], False)).glom().collect() for ctx in contexts]
+        assert found[0] == found[1]
+
+
 @pytest.mark.parametrize(
     "column",
     [

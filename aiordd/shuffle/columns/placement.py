@@ -19,8 +19,9 @@ from aiordd.core.batches.vector import Vector
 from aiordd.core.keys import portable_hashes
 from aiordd.core.partitioner import HashPartitioner, Partitioner, RangePartitioner
 from aiordd.core.task import TaskContext
-from aiordd.shuffle.columns.keys import grouped_rows, leaves_of, orders_as_numbers
+from aiordd.shuffle.columns.keys import codes_of, grouped_rows, leaves_of, orders_as_numbers
 
+_PROBED = 1024
 # The constants of CPython's hash of a tuple.
 _PRIME_1, _PRIME_2, _PRIME_5, _LENGTH_SALT = (
     11400714785074694791,
@@ -57,7 +58,20 @@ async def _partitions_of(keys: Array, partitioner: Partitioner, task: TaskContex
         require(not keys.null_count)
         return _hashes(keys) % count if is_hashed else _ranges(keys, partitioner)
     plain = all(not it.null_count and it.type in (pa.string(), pa.int64()) for it in leaves_of(keys))
-    found = []
+    if is_hashed and plain and _repeat_often(keys):
+        codes, distinct = codes_of(keys)
+        return (await _in_python(distinct, partitioner, task, plain))[codes]
+    return await _in_python(keys, partitioner, task, plain)
+
+
+def _repeat_often(keys: Array) -> bool:
+    """Numbering the distinct keys is wasted on keys that mostly differ."""
+    return len(keys) > 4 * _PROBED and len(codes_of(keys[:_PROBED])[1]) < _PROBED * 3 // 4
+
+
+async def _in_python(keys: Array, partitioner: Partitioner, task: TaskContext, plain: bool) -> Numbers:
+    count = partitioner.num_partitions
+    is_hashed, found = partitioner == HashPartitioner(count), []
     for some in Vector(keys).as_lists():
         with task.user_code:
             places = portable_hashes(some, plain) if is_hashed else partitioner.get_partitions(some)
