@@ -2,7 +2,7 @@
 
 import importlib.util
 import math
-from datetime import date, datetime
+from datetime import date, datetime, timedelta
 
 import pyarrow as pa
 
@@ -13,6 +13,7 @@ TEXTS = [
     "a",
     "b",
     "ab",
+    "aaa",
     "a,b",
     " a  b ",
     "A b,C",
@@ -46,6 +47,16 @@ NUMERALS = [
 NUMERALS += ["9223372036854775808", "--1", "1-", "1.2.3", ".", "1/2", "0.1234567890123456789"]
 DAYS = [date.min, date(1969, 12, 31), date(2000, 2, 29), date(2027, 1, 4), date.max]
 TIMES = [datetime.min, datetime(1969, 12, 31, 23, 59, 59, 5), datetime(2027, 1, 4, 12, 30, 1), datetime.max]
+TIMES += [datetime(2027, 1, 4, 12, 30, 1, 999_999), datetime(1900, 3, 1)]
+SPANS = [
+    timedelta(0),
+    timedelta(1),
+    timedelta(-7),
+    timedelta(0, 90),
+    timedelta(0, 0, -1),
+    timedelta(2, 3, 700),
+]
+SPANS += [timedelta(microseconds=2**53 + 1), timedelta(2_900_000), timedelta(-(10**8))]
 
 # By name: the kind of value, its column's type, and the values to draw from.
 COLUMNS = {
@@ -64,6 +75,12 @@ COLUMNS = {
     "d": ("date", pa.date32(), DAYS),
     "w": ("time", pa.timestamp("us"), TIMES),
     "ms": ("time", pa.timestamp("ms"), [TIMES[0], TIMES[2]]),
+    "ns": ("time", pa.timestamp("ns"), [0, -1000, 1_799_065_801 * 10**9, 1_799_065_801 * 10**9 + 1]),
+    "z": ("zoned", pa.timestamp("us", "UTC"), TIMES),
+    "zs": ("zoned", pa.timestamp("s", "UTC"), [0, -1, 1_799_065_801]),
+    "oslo": ("zoned", pa.timestamp("us", "Europe/Oslo"), [TIMES[2], datetime(2027, 3, 27, 23, 30)]),
+    "p": ("span", pa.duration("us"), SPANS),
+    "q": ("span", pa.duration("s"), SPANS[:4]),
     "ints": ("ints", pa.list_(pa.int32()), [[], [1], [2, -3], [5, 5, 7], [1, None]]),
     "words": ("words", pa.large_list(pa.string()), [[], ["a"], ["b", "", "é"]]),
     "o": ("dict", pa.struct({"x": pa.int16(), "y": pa.string()}), [{"x": 1, "y": "a"}, {"x": None, "y": ""}]),
@@ -75,6 +92,8 @@ CONSTANTS = {
     "bool": ["True", "False"],
     "date": ["date(2000, 2, 29)"],
     "time": ["datetime(2027, 1, 4, 12, 30, 1)"],
+    "zoned": ["datetime(2027, 1, 4, 12, 30, 1, tzinfo=timezone.utc)", "IN_DELHI"],
+    "span": ["timedelta(1)", "timedelta(minutes=1)", "timedelta(hours=-1)", "timedelta(0)", "timedelta.max"],
 }
 _ORDER = ["==", "!=", "<", "<=", ">", ">="]
 FORMS = {
@@ -86,6 +105,7 @@ FORMS = {
         *["sum(<ints>)", "<ints>[0]", "<ints>[-1]", "min(<int>, <int>)", "max(<int>, <int>)", "<dict>['x']"],
         *["<date>.year", "<date>.month", "<date>.weekday()", "<time>.day", "<time>.hour", "<time>.second"],
         *["<time>.minute", "<str>.count(<str>)", "<str>.find('a')", "operator.add(<int>, <int>)"],
+        *["<span>.days", "<span>.seconds", "<span> // <span>", "<zoned>.hour", "<zoned>.year", "<date>.hour"],
         *["scaled(<int>)", "scaled(<int>, by=<int>)", "sign(<number>)", "-<bool>", "(<int>, <str>)[0]"],
     ],
     "float": [
@@ -94,6 +114,7 @@ FORMS = {
         *["<number> / <number>", "-<float>", "abs(<float>)", "float(<number>)", "float(r['n'])"],
         *["round(<float>, 2)", "min(<float>, <float>)", "max(<float>, <number>)", "math.sqrt(<number>)"],
         *["RATES[<str>]", "RATES.get(<str>, 0.5)", "<float> ** 2"],
+        *["<span>.total_seconds()", "<span> / <span>"],
     ],
     "str": [
         *(f"<str>.{name}()" for name in ["lower", "upper", "strip", "lstrip", "rstrip", "title"]),
@@ -107,18 +128,27 @@ FORMS = {
             "after(<str>)",
         ],
         *(f"<time>.strftime('{it}')" for it in ("%Y-%m", "%d %b %I%p", "%%S %H:%M", "%j %S", "%-d", "é%")),
-        *["','.join(w.upper() for w in <words>)", "str(<time> - <time>)"],
+        *["','.join(w.upper() for w in <words>)", "str(<time> - <time>)", "<zoned>.strftime('%F %H')"],
+        *["<str>.rpartition(<str>)[0]", "'|'.join(<str>.partition('a'))", "'|'.join(<str>.rpartition('aa'))"],
         *["<date>.isoformat()", "str.upper(<str>)", "<str>.zfill(4)", "<str>.partition(',')[2]", "<str> * 2"],
     ],
     "bool": [
         *(
             f"<{kind}> {sign} <{kind}>"
-            for kind in ["number", "int", "str", "date", "time"]
+            for kind in ["number", "int", "str", "date", "time", "zoned", "span"]
             for sign in _ORDER
         ),
         *["<any> == <any>", "<any> != None", "<int> < <number> <= <int>", "<any> is None", "not <any>"],
         *["<any> is not None", "bool(<any>)", "<bool> & <bool>", "<bool> ^ <bool>", "<bool> is True"],
         *["<str> in <str>", "'a' in <str>", "<any> in (1, 'a', None)", "<str> not in RATES", "'x' in <dict>"],
+        *[
+            "'z' in <dict>",
+            "'i' in r",
+            "<str> in <any>",
+            "<time> == <zoned>",
+            "<time> < <zoned>",
+            "<date> == <time>",
+        ],
         *["<number> in {0, 3, 2.5}", "<int> in <ints>", "<str>.startswith(<str>)", "<str>.endswith('b')"],
         *["<str>.isdigit()", "<str>.isalpha()", "<str>.isalnum()", "<str>.startswith(('a', 'b'))"],
         *[
@@ -128,8 +158,25 @@ FORMS = {
         ],
         *["(<number>, <str>) < (<number>, <str>)", "math.isnan(<number>)", "bool(<any> and <any> or <any>)"],
     ],
-    "date": ["<time>.date()", "<date> + timedelta(days=1)"],
-    "time": ["<time>.replace(second=0)"],
+    "date": [
+        "<time>.date()",
+        "<zoned>.date()",
+        "<date> + timedelta(days=1)",
+        "<span> + <date>",
+        "<date> - <span>",
+    ],
+    "time": [
+        "<time>.replace(second=0)",
+        "<time> + <span>",
+        "<span> + <time>",
+        "<time> - <span>",
+        "<span> - <time>",
+    ],
+    "zoned": ["<zoned> + <span>", "<span> + <zoned>", "<zoned> - <span>", "max(<zoned>, <zoned>)"],
+    "span": [
+        *(f"<{kind}> - <{kind}>" for kind in ["date", "time", "zoned", "span"]),
+        *["<span> + <span>", "<time> + <time>", "<time> - <zoned>", "<time> - <date>"],
+    ],
     "ints": [
         "list(n + <int> for n in <ints>)",
         "[n * <int> for n in (1, 2)]",
@@ -146,6 +193,7 @@ FORMS = {
             "[w + <str> for w in <words> if w]",
             "sorted(<words>)",
         ],
+        *["<str>.rsplit(<str>, 1)", "<str>.rsplit('aa', 2)", "<str>.rsplit('aa')", "<str>.rsplit('aa', -1)"],
     ],
     "dict": [
         *["{'x': <int>, 'y': <str>}", "{**<dict>, 'y': <str>}", "{'z': <any>, **<dict>}", "<dict>.copy()"],
@@ -176,7 +224,8 @@ _WHOLES = ["(<any>, <any>)", "{**r, 'new': <any>}", "{'a': <any>, 'b': (<any>,)}
 
 _PRELUDE = """
 import math, operator
-from datetime import date, datetime, timedelta
+from datetime import date, datetime, timedelta, timezone
+IN_DELHI = datetime(2027, 1, 4, 18, 0, 1, tzinfo=timezone(timedelta(hours=5.5)))
 LIMIT = 3
 FIELDS = ["y", "x"]
 def copied_and_set(fields, value):

@@ -6,7 +6,9 @@ from contextlib import suppress
 from itertools import repeat
 from typing import Any
 
-from aiordd.compiler.columns.kernels import KERNELS, Operand, filtered_lists
+from aiordd.compiler.columns.kernels import KERNELS
+from aiordd.compiler.columns.kernels.containers import filtered_lists
+from aiordd.compiler.columns.kernels.operands import Operand
 from aiordd.compiler.columns.lowering import Captured
 from aiordd.compiler.columns.pure import CONTAINERS, is_plain_value
 from aiordd.compiler.expressions import Constant, Expression, Operation, constant

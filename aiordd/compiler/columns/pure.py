@@ -2,7 +2,7 @@
 
 import math
 import operator
-from datetime import date, datetime, time, timedelta
+from datetime import date, datetime, time, timedelta, timezone
 from types import MethodDescriptorType
 from typing import Any, NamedTuple
 
@@ -33,7 +33,7 @@ GROWING = frozenset({"pow", "lshift", ".zfill", ".ljust", ".rjust", ".center", "
 LONGEST_CONSTANT = 256
 
 CONTAINERS = (tuple, list, set, frozenset, dict, range)
-_VALUES = SCALARS | {date, datetime, time, timedelta, slice, *CONTAINERS}
+_VALUES = SCALARS | {date, datetime, time, timedelta, timezone, slice, *CONTAINERS}
 
 
 class Method(NamedTuple):

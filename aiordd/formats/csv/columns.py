@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from aiordd.compiler.columns.evaluation import evaluate
-from aiordd.compiler.columns.kernels import white_space
+from aiordd.compiler.columns.kernels.text import white_space
 from aiordd.compiler.columns.lowering import lower, obstacle
 from aiordd.compiler.expressions import Expression, Variable
 from aiordd.core.batches.arrays import NeedsRowsError, pa, pc, require

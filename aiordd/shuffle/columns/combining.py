@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from aiordd.compiler.columns.kernels import KERNELS, magnitude
+from aiordd.compiler.columns.kernels import KERNELS
+from aiordd.compiler.columns.kernels.numbers import magnitude
 from aiordd.compiler.columns.reducers import Extreme, Members, MergeRule, Reduction, reduction_of
 from aiordd.compiler.expressions import constant
 from aiordd.core.batches.arrays import (
